@@ -1,0 +1,1 @@
+"""The fusion IR. It knows nothing of CUDA."""
