@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,7 @@ ROUND = _rounding("round", np.rint, "Rounds to nearest, and ties to even", "rint
 # Selection. The condition comes first.
 WHERE = Op("where", 3, np.where, "`a if condition else b`", cuda="{0} ? {1} : {2}", kinds=ANY,
            partials=lambda y, condition, a, b: (None, condition, ~condition))
+BRANCH = replace(WHERE, name="branch", doc="`where`, as traced from an `if`", public=False)
 MAXIMUM = Op("maximum", 2, np.maximum, "The larger; NaN if either is", kinds=ANY,
              partials=lambda y, a, b: (_share(a, b), _share(b, a)))
 MINIMUM = Op("minimum", 2, np.minimum, "The smaller; NaN if either is", kinds=ANY,
