@@ -1,0 +1,1 @@
+"""Finding the fastest tile config on a GPU, and remembering it."""
