@@ -193,7 +193,7 @@ SIGMOID = Op("sigmoid", 1, ref.sigmoid, "`1 / (1 + exp(-x))`", instructions=4, b
              aliases=("expit",), partials=lambda y, x: (y * (1 - y),))
 SILU = Op("silu", 1, lambda x: x * ref.sigmoid(x), "`x * sigmoid(x)`", instructions=5,
           bound=_SCALED, partials=lambda y, x: (x.silu_slope(),))
-GELU = Op("gelu", 1, lambda x: x * ref.normal_cdf(x), "x times the normal distribution function",
+GELU = Op("gelu", 1, ref.gelu, "x times the normal distribution function",
           instructions=10, bound=_SCALED, partials=lambda y, x: (x.gelu_slope(),))
 GELU_TANH = Op("gelu_tanh", 1, ref.gelu_tanh, '`gelu(x, approximate="tanh")`', instructions=7,
                bound=_SCALED, public=False, partials=lambda y, x: (x.gelu_tanh_slope(),))

@@ -58,26 +58,28 @@ def softplus(x: Any) -> Any:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
-def _gelu_argument(x: Any) -> Any:
-    return x * (GELU_LINEAR + GELU_CUBIC * x * x)
+def gelu(x: Any) -> Any:
+    x = np.maximum(x, -40)  # It is 0 from here down, and -inf times 0 would be NaN.
+    return x * normal_cdf(x)
 
 
 def gelu_tanh(x: Any) -> Any:
-    return x * sigmoid(_gelu_argument(x))
+    return x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
 
 
-def _logistic_slope(argument: Any, stretch: Any) -> Any:
-    """The slope of `x * sigmoid(argument)`, where `stretch` is x times the argument's slope."""
-    return sigmoid(argument) * (1 + sigmoid(-argument) * stretch)
+def _logistic_slope(argument: Any, x: Any, stretch: Any) -> Any:
+    """The slope of `x * sigmoid(argument)`, where `stretch` is the argument's slope."""
+    return sigmoid(argument) * (1 + sigmoid(-argument) * x * stretch)
 
 
 def silu_slope(x: Any) -> Any:
-    return _logistic_slope(x, x)
+    return _logistic_slope(x, x, 1)
 
 
 def gelu_tanh_slope(x: Any) -> Any:
-    x = np.clip(x, -30, 30)  # The slope is 0 or 1 beyond, and the cubic might overflow.
-    return _logistic_slope(_gelu_argument(x), x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x))
+    # Beyond 30 the slope is 0 or 1, and the cube might overflow.
+    bend = GELU_CUBIC * np.minimum(x * x, 900)
+    return _logistic_slope(x * (GELU_LINEAR + bend), x, GELU_LINEAR + 3 * bend)
 
 
 def gelu_slope(x: Any) -> Any:
