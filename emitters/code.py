@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from cutlass_fuse.dtypes import DType
 
@@ -57,21 +57,27 @@ class Code:
         self._lines.append(self._indent + text if text else "")
 
     @contextmanager
-    def block(self, header: str = "") -> Iterator[None]:
+    def block(self, header: str = "", end: str = "}") -> Iterator[None]:
         """`header { ... }`."""
         self.line(f"{header} {{".lstrip())
         self._indent += "  "
         yield
         self._indent = self._indent[:-2]
-        self.line("}")
+        self.line(end)
 
-    @contextmanager
-    def unrolled(self, counter: str, stop: int | str, step: int | str = 1) -> Iterator[None]:
-        """A loop from 0 that is unrolled in full, so that `counter` may index registers."""
-        self.line("#pragma unroll")
+    def loop(
+        self, counter: str, stop: int | str, step: int | str = 1, *, start: int = 0, unrolls: bool
+    ) -> AbstractContextManager[None]:
+        """A counted loop that is unrolled in full, or not at all."""
+        self.line("#pragma unroll" if unrolls else "#pragma unroll 1")
         advance = f"++{counter}" if step == 1 else f"{counter} += {step}"
-        with self.block(f"for (int {counter} = 0; {counter} < {stop}; {advance})"):
-            yield
+        return self.block(f"for (int {counter} = {start}; {counter} < {stop}; {advance})")
+
+    def unrolled(
+        self, counter: str, stop: int | str, step: int | str = 1
+    ) -> AbstractContextManager[None]:
+        """A loop whose `counter` may index registers."""
+        return self.loop(counter, stop, step, unrolls=True)
 
     def __str__(self) -> str:
         return "\n".join(self._lines) + "\n"

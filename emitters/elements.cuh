@@ -116,12 +116,12 @@ template <class T> using Held = typename Holder<T>::Type;
 // The nearest value that the narrow float T has.
 template <class T> CUTFUSE_INLINE float round_to(float x) { return T::unpack(T::pack(0.f, x), 1); }
 
-// What one access moves, by its size in bytes.
-template <int Bytes> struct Unit { using Type = uint4; };
-template <> struct Unit<8> { using Type = uint2; };
-template <> struct Unit<4> { using Type = unsigned; };
-template <> struct Unit<2> { using Type = unsigned short; };
-template <> struct Unit<1> { using Type = unsigned char; };
+template <class To, class From> CUTFUSE_INLINE To same_bits(From const& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
 
 // N adjacent elements in registers, as they lie in memory. N is a power of two.
 template <class T, int N> struct Packed {
@@ -131,8 +131,8 @@ template <class T, int N> struct Packed {
   CUTFUSE_INLINE Held<T> operator[](int i) const {
     const unsigned word = words[i * size / 4];
     if constexpr (Holder<T>::narrow) return T::unpack(word, i % (4 / size));
-    else if constexpr (size == 8) return static_cast<unsigned long long>(words[2 * i + 1]) << 32 | word;
-    else if constexpr (size == 4) return reinterpret<T>(word);
+    else if constexpr (size == 8) return 1ull * words[2 * i + 1] << 32 | word;
+    else if constexpr (size == 4) return same_bits<T>(word);
     else return static_cast<T>(word >> i * size % 4 * 8 & ((1 << 8 * size) - 1));
   }
 
@@ -143,53 +143,67 @@ template <class T, int N> struct Packed {
     for (int i = 0; i < N; i += Holder<T>::narrow ? 2 : 1) {
       unsigned& word = packed.words[i * size / 4];
       const int shift = i * size % 4 * 8;
-      if constexpr (Holder<T>::narrow) word |= T::pack(values[i], N > 1 ? values[i + 1] : 0.f) << shift;
+      if constexpr (Holder<T>::narrow) word |= T::pack(values[i], values[i + (N > 1)]) << shift;
       else if constexpr (size == 8) word = values[i], packed.words[2 * i + 1] = values[i] >> 32;
-      else if constexpr (size == 4) word = reinterpret<unsigned>(values[i]);
+      else if constexpr (size == 4) word = same_bits<unsigned>(values[i]);
       else word |= (values[i] & ((1u << 8 * size) - 1)) << shift;
     }
     return packed;
   }
-
- private:
-  template <class To, class From> static CUTFUSE_INLINE To reinterpret(From from) {
-    To to;
-    memcpy(&to, &from, 4);
-    return to;
-  }
 };
+
+// An instruction that runs only where operand `condition` is not 0. Given an `if`, the compiler
+// would make a branch, and move the work that feeds the instruction behind it.
+#define CUTFUSE_IF(condition, instruction) \
+  "{ .reg .pred valid; setp.ne.u32 valid, %" #condition ", 0; @valid " instruction "; }"
 
 // Reads N elements from global memory, or gives zeros if not `valid`. The address is a multiple of
 // their size, or of 16 bytes. An input may be an output's memory, so this is no read-only load.
-template <int N, class T> CUTFUSE_INLINE Packed<T, N> load_packed(T const* address, bool valid = true) {
+template <int N, class T>
+CUTFUSE_INLINE Packed<T, N> load_packed(T const* address, bool valid = true) {
   constexpr int bytes = Packed<T, N>::bytes;
-  using Piece = typename Unit<bytes>::Type;
-  __builtin_assume(__isGlobal(address));
+  const unsigned flag = valid;
   Packed<T, N> packed{};
 #pragma unroll
-  for (int i = 0; i < (bytes + 15) / 16; ++i) {
-    Piece piece{};
-    if (valid) piece = reinterpret_cast<Piece const*>(address)[i];
-    unsigned* words = packed.words + 4 * i;
-    if constexpr (bytes <= 4) words[0] = piece;
-    if constexpr (bytes >= 8) words[0] = piece.x, words[1] = piece.y;
-    if constexpr (bytes >= 16) words[2] = piece.z, words[3] = piece.w;
+  for (int i = 0; i < bytes; i += 16) {
+    unsigned* w = packed.words + i / 4;
+    const auto at = __cvta_generic_to_global(address + i / sizeof(T));
+    if constexpr (bytes == 1)
+      asm volatile(CUTFUSE_IF(2, "ld.global.u8 %0, [%1]") : "+r"(w[0]) : "l"(at), "r"(flag));
+    else if constexpr (bytes == 2)
+      asm volatile(CUTFUSE_IF(2, "ld.global.u16 %0, [%1]") : "+r"(w[0]) : "l"(at), "r"(flag));
+    else if constexpr (bytes == 4)
+      asm volatile(CUTFUSE_IF(2, "ld.global.u32 %0, [%1]") : "+r"(w[0]) : "l"(at), "r"(flag));
+    else if constexpr (bytes == 8)
+      asm volatile(CUTFUSE_IF(3, "ld.global.v2.u32 {%0, %1}, [%2]")
+                   : "+r"(w[0]), "+r"(w[1]) : "l"(at), "r"(flag));
+    else
+      asm volatile(CUTFUSE_IF(5, "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]")
+                   : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]) : "l"(at), "r"(flag));
   }
   return packed;
 }
 
-template <int N, class T> CUTFUSE_INLINE void store_packed(T* address, Packed<T, N> packed, bool valid = true) {
+template <int N, class T>
+CUTFUSE_INLINE void store_packed(T* address, Packed<T, N> packed, bool valid = true) {
   constexpr int bytes = Packed<T, N>::bytes;
-  using Piece = typename Unit<bytes>::Type;
-  __builtin_assume(__isGlobal(address));
+  const unsigned flag = valid;
 #pragma unroll
-  for (int i = 0; i < (bytes + 15) / 16; ++i) {
-    unsigned const* words = packed.words + 4 * i;
-    Piece piece;
-    if constexpr (bytes <= 4) piece = words[0];
-    else if constexpr (bytes == 8) piece = {words[0], words[1]};
-    else piece = {words[0], words[1], words[2], words[3]};
-    if (valid) reinterpret_cast<Piece*>(address)[i] = piece;
+  for (int i = 0; i < bytes; i += 16) {
+    unsigned const* w = packed.words + i / 4;
+    const auto at = __cvta_generic_to_global(address + i / sizeof(T));
+    if constexpr (bytes == 1)
+      asm volatile(CUTFUSE_IF(0, "st.global.u8 [%1], %2") :: "r"(flag), "l"(at), "r"(w[0]));
+    else if constexpr (bytes == 2)
+      asm volatile(CUTFUSE_IF(0, "st.global.u16 [%1], %2") :: "r"(flag), "l"(at), "r"(w[0]));
+    else if constexpr (bytes == 4)
+      asm volatile(CUTFUSE_IF(0, "st.global.u32 [%1], %2") :: "r"(flag), "l"(at), "r"(w[0]));
+    else if constexpr (bytes == 8)
+      asm volatile(CUTFUSE_IF(0, "st.global.v2.u32 [%1], {%2, %3}")
+                   :: "r"(flag), "l"(at), "r"(w[0]), "r"(w[1]));
+    else
+      asm volatile(CUTFUSE_IF(0, "st.global.v4.u32 [%1], {%2, %3, %4, %5}")
+                   :: "r"(flag), "l"(at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
   }
 }
 
@@ -197,7 +211,8 @@ template <class T> CUTFUSE_INLINE Held<T> load_element(T const* address, bool va
   return load_packed<1>(address, valid)[0];
 }
 
-template <class T> CUTFUSE_INLINE void store_element(T* address, Held<T> value, bool valid = true) {
+template <class T>
+CUTFUSE_INLINE void store_element(T* address, Held<T> value, bool valid = true) {
   store_packed(address, Packed<T, 1>::of(&value), valid);
 }
 

@@ -146,7 +146,7 @@ class Scope:
             case Argument():
                 text = self.operands.argument(expr.slot, dtype, label)
             case Position():
-                text, _ = position_text(self.operands, expr.index, self.known)
+                text = position_text(self.operands, expr.index, self.known)
             case Load():
                 address = address_text(self.operands, expr.buffer, expr.address, self.known)
                 text = f"cutfuse::load_element({address}, {self.in_bounds})"

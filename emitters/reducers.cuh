@@ -53,7 +53,8 @@ template <class T, bool Largest> struct Extreme {
 
   template <int N> CUTFUSE_INLINE void fold(Item<T> const (&items)[N]) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) value = items[i].valid ? better<Largest>(value, items[i].value) : value;
+    for (int i = 0; i < N; ++i)
+      value = better<Largest>(value, items[i].valid ? items[i].value : worst<T, Largest>());
   }
   CUTFUSE_INLINE void merge(Extreme const& other) { value = better<Largest>(value, other.value); }
   CUTFUSE_INLINE T result() const { return value; }
@@ -85,7 +86,7 @@ template <class T, bool Largest> struct ArgExtreme {
   // Adds to the positions folded so far, which lets them be constants.
   CUTFUSE_INLINE void shift(int origin) { where += origin; }
   CUTFUSE_INLINE T result() const { return value; }
-  // `first` is the first position of the whole reduction: the answer if all its values are the worst.
+  // `first` is where the whole reduction starts: the answer if all its values are the worst.
   CUTFUSE_INLINE int position(int first = 0) const { return where < nowhere ? where : first; }
 };
 template <class T> using Argmax = ArgExtreme<T, true>;
@@ -160,19 +161,9 @@ template <class T> struct Deviation {
   CUTFUSE_INLINE float result() const { return deviation; }
 };
 
-// A reducer's bytes, which is how it travels between lanes and through shared memory.
-template <class Reducer> using Words = Packed<int, sizeof(Reducer) / 4>;
-
-template <class To, class From> CUTFUSE_INLINE To same_bits(From const& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
-
 // The reducer of lane `lane ^ distance`. All 32 lanes must call it.
 template <class Reducer> CUTFUSE_INLINE Reducer shuffle(Reducer const& reducer, int distance) {
-  auto packed = same_bits<Words<Reducer>>(reducer);
+  auto packed = same_bits<Packed<int, sizeof(Reducer) / 4>>(reducer);
 #pragma unroll
   for (unsigned& word : packed.words) word = __shfl_xor_sync(~0u, word, distance);
   return same_bits<Reducer>(packed);

@@ -1,0 +1,264 @@
+// Moves a thread's share of a tile between its registers and memory.
+//
+// A fragment is `values[2][K]`: what one thread holds of 64 rows by 4 * K columns. Element [h][k]
+// is in row own_row(h) and column own_column(k), so the thread has its columns in adjacent pairs.
+// Where each element has two interleaved values, a row of the array is twice as long.
+#pragma once
+
+#include "elements.cuh"
+
+namespace cutfuse {
+
+CUTFUSE_INLINE int lane_index() { return threadIdx.x % 32; }
+CUTFUSE_INLINE int warp_in_group() { return threadIdx.x / 32 % 4; }
+CUTFUSE_INLINE int thread_in_group() { return threadIdx.x % 128; }
+CUTFUSE_INLINE int own_row(int h) { return 16 * warp_in_group() + lane_index() / 4 + 8 * h; }
+CUTFUSE_INLINE int column_offset(int k) { return k / 2 * 8 + k % 2; }
+CUTFUSE_INLINE int own_column(int k) { return 2 * (lane_index() % 4) + column_offset(k); }
+CUTFUSE_INLINE int accumulator_index(int h, int k) { return k / 2 * 4 + 2 * h + k % 2; }
+
+// 0 <= position < extent
+CUTFUSE_INLINE bool within(unsigned position, unsigned extent) { return position < extent; }
+
+// Whether any of `length` positions from `first` on is within `extent`.
+CUTFUSE_INLINE bool overlaps(int first, int length, int extent) {
+  return first > -length && first < extent;
+}
+
+// Lane 0's value. The compiler then knows that all lanes agree, as TMA instructions need.
+CUTFUSE_INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+template <class T> CUTFUSE_INLINE T& in_shared(unsigned address, int index = 0) {
+  return static_cast<T*>(__cvta_shared_to_generic(address))[index];
+}
+
+// Waits for the 128 threads of a group.
+CUTFUSE_INLINE void sync_group(int group) {
+  asm volatile("bar.sync %0, 128;" :: "r"(8 + group) : "memory");
+}
+
+// Copies acc[first] onwards, for a `first` that is a multiple of Count and known only at run time.
+// Registers cannot be indexed, so this branches to the right copy.
+template <int Low, int High, int Count, class T>
+CUTFUSE_INLINE void pick_accumulators(T (&part)[Count], T const* acc, int first) {
+  constexpr int middle = Low + (High - Low) / Count / 2 * Count;
+  if constexpr (middle == Low) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      // Volatile, or the branches would become one select for every accumulator.
+      unsigned bits;
+      asm volatile("mov.b32 %0, %1;" : "=r"(bits) : "r"(same_bits<unsigned>(acc[Low + i])));
+      part[i] = same_bits<T>(bits);
+    }
+  } else if (first < middle) {
+    pick_accumulators<Low, middle>(part, acc, first);
+  } else {
+    pick_accumulators<middle, High>(part, acc, first);
+  }
+}
+
+// ---- Vectors in shared memory
+
+// A vector along the tile's columns is laid out so that a thread reads `Run` (2 or 4) of its
+// columns at once. This is the index at which a column is kept.
+template <int Run> CUTFUSE_INLINE int column_slot(int column) {
+  return Run == 2 ? column : (column & ~14) | (column & 6) << 1 | (column & 8) >> 2;
+}
+
+// Reads a fragment's columns, which start at the tile's column `first`.
+template <int Run, class T, int K>
+CUTFUSE_INLINE void read_columns(T (&values)[K], unsigned vector, int first) {
+  struct alignas(sizeof(T) * Run < 16 ? sizeof(T) * Run : 16) Piece { T values[Run]; };
+#pragma unroll
+  for (int k = 0; k < K; k += Run) {
+    const Piece piece = in_shared<Piece>(vector, lane_index() % 4 + (first + 4 * k) / Run);
+#pragma unroll
+    for (int i = 0; i < Run; ++i) values[k + i] = piece.values[i];
+  }
+}
+
+// ---- Fragments in global memory
+
+// Where a fragment lies, and which of its rows and columns exist.
+struct Window {
+  int column, columns;
+  bool row_inside[2];
+  CUTFUSE_INLINE bool has(int h, int at) const { return row_inside[h] & within(at, columns); }
+};
+
+// The first of the `Width` adjacent columns that a thread has after `trade_pairs`.
+template <int Width> CUTFUSE_INLINE int run_column(int k) {
+  const int lane = lane_index() % 4, pairs = Width / 2;
+  return Width == 1 ? own_column(k) : 4 * k + 8 * (lane % pairs) + 2 * (lane - lane % pairs);
+}
+
+// Turns a thread's own `Width / 2` pairs of columns into adjacent ones, or back, by transposing
+// among neighbouring lanes. Each access then covers whole 32-byte sectors.
+template <int Width, class T, int N> CUTFUSE_INLINE void trade_pairs(Packed<T, N>& run) {
+  if constexpr (Width > 2) {
+    constexpr int count = Width / 2;
+    constexpr bool halves = Packed<T, N>::bytes / count == 2;  // or else a pair fills a word
+    unsigned pairs[count];
+#pragma unroll
+    for (int i = 0; i < count; ++i) pairs[i] = run.words[i >> halves] >> (halves ? i % 2 * 16 : 0);
+#pragma unroll
+    for (int bit = 1; bit < count; bit *= 2) {
+      const bool upper = lane_index() & bit;
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        if (i & bit) continue;
+        const unsigned low = pairs[i], high = pairs[i | bit];
+        const unsigned received = __shfl_xor_sync(~0u, upper ? low : high, bit);
+        pairs[i] = upper ? received : low;
+        pairs[i | bit] = upper ? high : received;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Packed<T, N>::count; ++i) {
+      if constexpr (halves) run.words[i] = __byte_perm(pairs[2 * i], pairs[2 * i + 1], 0x5410);
+      else run.words[i] = pairs[i];
+    }
+  }
+}
+
+// `at(h, column)` is an element's address. `Width` columns from a multiple of `Width` are adjacent
+// and aligned in memory, and exist all or none.
+template <int Width, class Value, int K, class At>
+CUTFUSE_INLINE void load_fragment(Value (&values)[2][K], At at, Window window) {
+  decltype(load_packed<Width>(at(0, 0))) runs[2][K / Width];
+#pragma unroll
+  for (int i = 0; i < 2 * K; i += Width) {
+    const int h = i / K, k = i % K, column = window.column + run_column<Width>(k);
+    runs[h][k / Width] = load_packed<Width>(at(h, column), window.has(h, column));
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * K; ++i) {
+    auto& run = runs[i / K][i % K / Width];
+    if (i % Width == 0) trade_pairs<Width>(run);
+    values[i / K][i % K] = run[i % Width];
+  }
+}
+
+// Stores the first `count` elements one by one.
+template <class T, int N> CUTFUSE_INLINE void store_start(T* address, Packed<T, N> run, int count) {
+#pragma unroll
+  for (int i = 0; i < N - 1; ++i) {
+    Packed<T, 1> element;
+#pragma unroll
+    for (int w = 0; w < element.count; ++w)
+      element.words[w] = run.words[i * sizeof(T) / 4 + w] >> i * sizeof(T) % 4 * 8;
+    store_packed(address + i, element, i < count);
+  }
+}
+
+// As `load_fragment`, with `Values` for each column. If `Ragged`, a row may end inside a run.
+template <class T, int Width, int Values = 1, bool Ragged = false, int N, class At>
+CUTFUSE_INLINE void store_fragment(Held<T> const (&values)[2][N], At at, Window window) {
+  constexpr int length = Width == 1 ? 1 : Width * Values;
+#pragma unroll
+  for (int i = 0; i < 2 * N; i += length) {
+    const int h = i / N, k = i % N / Values, column = window.column + run_column<Width>(k);
+    auto run = Packed<T, length>::of(&values[h][i % N]);
+    trade_pairs<Width>(run);
+    T* address = at(h, column) + i % Values;
+    const bool inside = window.has(h, column);
+    const bool whole = inside & (!Ragged || window.columns - column >= Width);
+    store_packed(address, run, whole);
+    if constexpr (Ragged)
+      if (inside & !whole) store_start(address, run, (window.columns - column) * Values);
+  }
+}
+
+// ---- Fragments in a TMA box: 64 rows of RowBytes (32, 64 or 128), swizzled over that width
+
+template <int Bytes> struct Unit { using Type = uint4; };
+template <> struct Unit<8> { using Type = uint2; };
+template <> struct Unit<2> { using Type = unsigned short; };
+
+// A fragment as pairs of columns, and the accesses that move them without bank conflicts.
+template <class T, int Values, int RowBytes, int K> struct BoxedFragment {
+  using Pair = Packed<T, 2 * Values>;
+  static constexpr int count = K / 2, pair_bytes = Pair::bytes;
+  Pair pairs[2][count];
+
+  // The hardware serves wide accesses a few rows at a time, and the swizzle gives two of those rows
+  // the same banks. So one of the two visits the halves of its row in the opposite order.
+  static constexpr bool staggers = pair_bytes >= 8 && count > 1 && 4 * count * pair_bytes == RowBytes;
+  static CUTFUSE_INLINE bool is_staggered() { return staggers && own_row(0) * RowBytes & 128; }
+
+  CUTFUSE_INLINE void stagger() {
+    if constexpr (staggers) {
+      const BoxedFragment old = *this;
+#pragma unroll
+      for (int i = 0; i < 2 * count * Pair::count; ++i) {
+        const int w = i % Pair::count, j = i / Pair::count % count, h = i / Pair::count / count;
+        const unsigned own = old.pairs[h][j].words[w], other = old.pairs[h][j ^ count / 2].words[w];
+        pairs[h][j].words[w] = is_staggered() ? other : own;
+      }
+    }
+  }
+
+  // Swizzling is an exclusive or, so a column's offset joins the thread's place by another.
+  template <bool Writes> CUTFUSE_INLINE void move(unsigned box, unsigned place, int first) {
+    if constexpr (pair_bytes == 4) {
+#pragma unroll
+      for (int j = 0; j < count; j += 2)
+        move_matrices<Writes>(box + (place ^ (2 * first + 16 * j)), j);
+    } else {
+      using Bits = typename Unit<pair_bytes>::Type;
+      place ^= is_staggered() * RowBytes / 2;
+#pragma unroll
+      for (int i = 0; i < 2 * count; ++i) {
+        const int h = i % 2, j = i / 2;
+        const unsigned offset = place ^ (first / 2 + 4 * j) * pair_bytes;
+        Bits& bits = in_shared<Bits>(box + 8 * h * RowBytes + offset);
+        if constexpr (pair_bytes == 2 && Writes) bits = pairs[h][j].words[0];
+        else if constexpr (pair_bytes == 2) pairs[h][j].words[0] = bits;
+        else if constexpr (Writes) bits = same_bits<Bits>(pairs[h][j]);
+        else pairs[h][j] = same_bits<Pair>(Bits(bits));
+      }
+    }
+  }
+
+  template <bool Writes> CUTFUSE_INLINE void move_matrices(unsigned address, int j) {
+    unsigned &a = pairs[0][j].words[0], &b = pairs[1][j].words[0];
+    if constexpr (count == 1 && Writes) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};"
+                   :: "r"(address), "r"(a), "r"(b) : "memory");
+    } else if constexpr (count == 1) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                   : "=r"(a), "=r"(b) : "r"(address) : "memory");
+    } else {
+      unsigned &c = pairs[0][j + 1].words[0], &d = pairs[1][j + 1].words[0];
+      if constexpr (Writes)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :: "r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+      else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(address) : "memory");
+    }
+  }
+};
+
+// The box is `Columns` wide, and the fragment starts at its column `first`. `place` is the swizzled
+// byte at which this thread would start if `first` were 0.
+template <class T, int Columns, int K>
+CUTFUSE_INLINE void read_box(Held<T> (&values)[2][K], unsigned box, unsigned place, int first) {
+  BoxedFragment<T, 1, Columns * sizeof(T), K> fragment;
+  fragment.template move<false>(box, place, first);
+  fragment.stagger();
+#pragma unroll
+  for (int i = 0; i < 2 * K; ++i) values[i / K][i % K] = fragment.pairs[i / K][i % K / 2][i % 2];
+}
+
+template <class T, int Columns, int Values = 1, int N>
+CUTFUSE_INLINE void write_box(Held<T> const (&values)[2][N], unsigned box, unsigned place, int first) {
+  BoxedFragment<T, Values, Columns * Values * sizeof(T), N / Values> fragment;
+#pragma unroll
+  for (int i = 0; i < 2 * N; i += 2 * Values)
+    fragment.pairs[i / N][i % N / (2 * Values)] = Packed<T, 2 * Values>::of(&values[i / N][i % N]);
+  fragment.stagger();
+  fragment.template move<true>(box, place, first);
+}
+
+}  // namespace cutfuse

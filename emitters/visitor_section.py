@@ -1,0 +1,90 @@
+"""What the producer's and the consumers' code for one section have in common."""
+
+from collections.abc import Mapping
+
+from cutlass_fuse.emitters.code import Code, held_type
+from cutlass_fuse.emitters.expressions import Scope
+from cutlass_fuse.emitters.indices import digit_text
+from cutlass_fuse.emitters.operands import Operands
+from cutlass_fuse.emitters.visitor_access import Access
+from cutlass_fuse.emitters.visitor_plan import SectionPlan, VisitorPlan
+from cutlass_fuse.ir.index import Variable
+from cutlass_fuse.ir.nodes import Val
+from cutlass_fuse.ir.program import Epilogue
+
+
+def plus(text: str, offset: int) -> str:
+    return f"{text} + {offset}" if offset else text
+
+
+class SectionText:
+    """A section's parameters, and the C++ of its bounds and of its places in shared memory.
+
+    In the generated code `row` and `column` count from the section's start, and `first_row` and
+    `first_column` are the tile's origin. Either is negative in a tile that the section starts in.
+    """
+
+    def __init__(
+        self,
+        code: Code,
+        operands: Operands,
+        epilogue: Epilogue,
+        plan: VisitorPlan,
+        own: SectionPlan,
+    ) -> None:
+        self.code = code
+        self.operands = operands
+        self.plan = plan
+        self.own = own
+        self.batch = epilogue.batch
+        template, section = plan.template, own.section
+        self.axis = "row" if template.swap else "column"  # the one that sections divide
+        self.extent = operands.number(f"{self.axis}s", section.column.extent)
+        self.is_everywhere = section.start == 0 and len(plan.sections) == 1
+        self.start = operands.number("section_start", section.start) if section.start else None
+        if template.grouped:
+            other = "tile.row_end"
+        else:
+            name = "columns" if template.swap else "rows"
+            other = operands.number(name, epilogue.row.extent, key=epilogue.row)
+        self.rows, self.columns = (self.extent, other) if template.swap else (other, self.extent)
+        self.maps = {
+            access: operands.tensor_map(access.tensor_map(plan.step))
+            for access in own.boxed_loads + own.boxed_stores
+        }
+        # How many columns of a vector a thread reads at once.
+        self.run = min(4, own.chunk // 4)
+
+    def touches_tile(self) -> str:
+        template = self.plan.template
+        length = template.tile_rows if template.swap else template.tile_columns
+        return f"overlaps({self._origin(self.axis)}, {length}, {self.extent})"
+
+    def _origin(self, axis: str) -> str:
+        return f"tile.{axis}" + (f" - {self.start}" if self.start and axis == self.axis else "")
+
+    def write_origin(self, *axes: str) -> None:
+        origins = ", ".join(f"first_{axis} = {self._origin(axis)}" for axis in axes)
+        self.code.line(f"const int {origins};")
+
+    def inside(self, axis: str, position: str | None = None) -> str:
+        return f"within({position or axis}, {self.rows if axis == 'row' else self.columns})"
+
+    def scope(self, in_bounds: str = "true", known: Mapping[Variable | Val, str] = {}) -> Scope:
+        variables = {self.batch: "tile.batch", self.own.row: "row", self.own.column: "column"}
+        return Scope(self.code, self.operands, {**variables, **known}, in_bounds)
+
+    def coordinates(self, access: Access) -> str:
+        """Those of the box at `row` and `column`."""
+        known = self.scope().known
+        texts = [digit_text(self.operands, digit, known) for digit, _ in access.dimensions()]
+        return ", ".join([texts[0] + " * 2" * (access.values == 2), *texts[1:]])
+
+    def write_vector_entries(self, axis: str, offsets: Mapping[Val, int], area: str) -> None:
+        """Computes the values of the tile's row or column `i`, and puts them in shared memory."""
+        self.code.line(f"const int {axis} = first_{axis} + i;")
+        slot = "i" if axis == "row" else f"column_slot<{self.run}>(i)"
+        texts = self.scope(self.inside(axis)).compute(offsets)
+        for (value, offset), text in zip(offsets.items(), texts, strict=True):
+            entry = f"in_shared<{held_type(value.dtype)}>({plus(area, offset)}, {slot})"
+            self.code.line(f"{entry} = {text};")

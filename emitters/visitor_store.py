@@ -1,0 +1,260 @@
+"""The consumers' code for one section: the loops over blocks, steps, chunks and elements."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cutlass_fuse.emitters.code import held_type, stem, stored_type
+from cutlass_fuse.emitters.indices import address_text, conjunction
+from cutlass_fuse.emitters.visitor_access import BLOCK_ROWS, Access, place_in_box
+from cutlass_fuse.emitters.visitor_cells import CellWriter
+from cutlass_fuse.emitters.visitor_section import SectionText, plus
+from cutlass_fuse.ir.index import Variable
+from cutlass_fuse.ir.nodes import Val
+from cutlass_fuse.ir.program import Accumulator, Load
+
+
+class StoreWriter:
+    """Writes into `visitor_store`, where `group`, `vectors` and `outbox` are defined if in use."""
+
+    def __init__(self, section: SectionText) -> None:
+        self.section = section
+        self.code = section.code
+        self.plan = section.plan
+        self.own = section.own
+        self.cells = [CellWriter(section, cells) for cells in self.own.cells]
+        self.known: dict[Variable | Val, str] = {}  # in terms of the element's `h` and `k`
+        self.accesses = [*self.own.loads.values(), *(access for _, access in self.own.stores)]
+        self.has_scratch = any(cells.rows > 1 for cells in self.own.cells)
+
+    def write(self) -> None:
+        self.section.write_origin("row", "column")
+        self._open()
+        scalars = self.own.scalars
+        self.known.update(zip(scalars, self.section.scope().compute(scalars), strict=True))
+        with self._loop("block", self.plan.blocks):
+            self._write_block()
+
+    @contextmanager
+    def _loop(self, counter: str, stop: int, step: int = 1) -> Iterator[None]:
+        """A loop that moves through the accumulators. One of a single round is left out."""
+        if stop == step:
+            self.code.line(f"constexpr int {counter} = 0;")
+            yield
+        else:
+            with self.code.loop(counter, stop, step, unrolls=self.own.unrolls):
+                yield
+
+    def _open(self) -> None:
+        """Waits until the group's shared memory is free of the last tile, and fills its vectors."""
+        code, plan, own = self.code, self.plan, self.own
+        if own.boxed_stores:
+            code.line("outbox.open();")
+        elif own.filled_columns or self.has_scratch:
+            code.line("sync_group(group);")
+        if own.filled_columns:
+            area = plan.filled
+            code.line(
+                f"const unsigned filled = {plus('shared', area.offset)} + group * {area.bytes};"
+            )
+            code.line("#pragma unroll 1")
+            header = f"int i = thread_in_group(); i < {plan.template.tile_columns}; i += 128"
+            with code.block(f"for ({header})"):
+                self.section.write_vector_entries("column", own.filled_columns, "filled")
+            code.line("sync_group(group);")
+        widths = {access.column_bytes for access in own.boxed_loads + own.boxed_stores}
+        if widths:
+            code.line("const unsigned warp = warp_in_group(), lane = lane_index();")
+        for width in sorted(widths):
+            code.line(f"const unsigned place{8 * width} = {place_in_box(plan.step, width)};")
+
+    def _write_block(self) -> None:
+        code, plan, own = self.code, self.plan, self.own
+        block = "block" if plan.template.groups == 1 else "(2 * block + group)"
+        code.line(f"const int block_offset = {BLOCK_ROWS} * {block};")
+        code.line("const int block_row = first_row + block_offset;")
+        if own.rows or own.fetched_rows:
+            self._write_rows()
+        addresses = {
+            each: self._write_address(each)
+            for each in self.accesses
+            if each not in self.section.maps
+        }
+        for cells in self.cells:
+            cells.begin_block()
+        with self._loop("step", plan.steps):
+            self._write_step(addresses)
+        for cells in self.cells:
+            cells.end_block()
+
+    def _array(self, value: Val, extents: str) -> str:
+        """Declares the registers for a value, named after it or after its buffer."""
+        expr = value.definition
+        name = self.code.name(value.label or (expr.buffer.name if isinstance(expr, Load) else None))
+        self.code.line(f"{held_type(value.dtype)} {name}{extents};")
+        return name
+
+    def _write_rows(self) -> None:
+        code, own = self.code, self.own
+        arrays = {value: self._array(value, "[2]") for value in [*own.fetched_rows, *own.rows]}
+        with code.unrolled("h", 2):
+            for value, offset in own.fetched_rows.items():
+                place = f"{plus('vectors.data', offset)}, block_offset + own_row(h)"
+                code.line(f"{arrays[value]}[h] = in_shared<{held_type(value.dtype)}>({place});")
+                self.known[value] = f"{arrays[value]}[h]"
+            if own.rows:
+                code.line("const int row = block_row + own_row(h);")
+                texts = self.section.scope(self.section.inside("row"), self.known).compute(own.rows)
+                for value, text in zip(own.rows, texts, strict=True):
+                    code.line(f"{arrays[value]}[h] = {text};")
+                    self.known[value] = f"{arrays[value]}[h]"
+
+    def _write_address(self, access: Access) -> str:
+        """Defines the function that gives a direct access its addresses."""
+        name = self.code.name(f"{stem(access.buffer.name)} at")
+        known = self.section.scope(known=self.known).known
+        with self.code.block(f"const auto {name} = [&](int h, int column)", end="};"):
+            self.code.line("const int row = block_row + own_row(h);")
+            operands, buffer = self.section.operands, access.buffer
+            text = address_text(operands, buffer, access.address, known, writes=access.writes)
+            self.code.line(f"return {text};")
+        return name
+
+    def _write_step(self, addresses: dict[Access, str]) -> None:
+        code, plan, own = self.code, self.plan, self.own
+        code.line(f"const int step_column = first_column + {plan.step} * step;")
+        if own.boxed_loads or own.boxed_stores or self.has_scratch:
+            code.line(f"const int turn = {plan.steps} * block + step;")
+        if own.boxed_stores:
+            stage = f"({plan.store_stages} * group + turn % {plan.store_stages})"
+            code.line(f"const unsigned outputs = shared + {stage} * {plan.outbox.bytes};")
+        if self.has_scratch:
+            area = plan.scratch
+            place = f"{plus('shared', area.offset)} + (2 * group + turn % 2) * {area.bytes}"
+            code.line(f"const unsigned scratch = {place};")
+        if own.boxed_loads:
+            share = plan.tiles.bytes // plan.template.groups
+            code.line(f"const TileSlot tiles(shared, {plan.turns} * tile.number + turn);")
+            code.line(f"const unsigned inputs = tiles.data + group * {share};")
+            code.line("tiles.wait_until_full();")
+        with self._loop("chunk", plan.step, own.chunk):
+            self._write_chunk(addresses)
+        for cells in self.cells:
+            cells.end_step()
+        if own.boxed_stores:
+            code.line(f"outbox.seal(turn, {plan.turns});")
+            self._write_box_stores()
+        elif self.has_scratch:
+            code.line("sync_group(group);")
+        if own.boxed_loads:
+            code.line("tiles.release();")
+        for cells in self.cells:
+            cells.after_barrier()
+
+    def _write_box_stores(self) -> None:
+        code, section = self.code, self.section
+        with code.block("if (outbox.is_leader())"):
+            code.line("const int row = block_row, column = step_column;")
+            guard = f"if ({section.axis} >= 0) " if section.start else ""
+            for access in self.own.boxed_stores:
+                box = plus("outputs", access.box_offset or 0)
+                coordinates = section.coordinates(access)
+                code.line(f"{guard}store_box({section.maps[access]}, {box}, {coordinates});")
+            code.line("outbox.commit();")
+
+    def _write_chunk(self, addresses: dict[Access, str]) -> None:
+        code, own, section = self.code, self.own, self.section
+        count = own.chunk // 4
+        code.line(f"const int offset = {self.plan.step} * step + chunk;")
+        if addresses:
+            rows = ", ".join(section.inside("row", f"block_row + own_row({h})") for h in range(2))
+            code.line(
+                f"const Window window{{first_column + offset, {section.columns}, {{{rows}}}}};"
+            )
+        self._write_inputs(addresses)
+        outputs = []
+        for _, access in own.stores:
+            outputs.append(code.name(access.buffer.name))
+            extents = f"[2][{count * access.values}]"
+            code.line(f"{held_type(access.buffer.dtype)} {outputs[-1]}{extents};")
+        for cells in self.cells:
+            cells.begin_chunk()
+        with code.unrolled("k", count):
+            code.line("const int column = first_column + offset + own_column(k);")
+            # A scalar that was fetched with the rows has no `h` here.
+            known = {key: text for key, text in self.known.items() if key not in own.fetched_rows}
+            texts = section.scope(section.inside("column"), known).compute(own.columns)
+            self.known.update(zip(own.columns, texts, strict=True))
+            with code.unrolled("h", 2):
+                self._write_element(outputs)
+        for (_, access), name in zip(own.stores, outputs, strict=True):
+            self._write_transfer(access, name, addresses)
+        for cells in self.cells:
+            cells.end_chunk()
+
+    def _write_inputs(self, addresses: dict[Access, str]) -> None:
+        code, own = self.code, self.own
+        count = own.chunk // 4
+        for value, access in own.loads.items():
+            name = self._array(value, f"[2][{count}]")
+            self._write_transfer(access, name, addresses)
+            self.known[value] = f"{name}[h][k]"
+        for area, offsets in (
+            ("vectors.data", own.fetched_columns),
+            ("filled", own.filled_columns),
+        ):
+            for value, offset in offsets.items():
+                name = self._array(value, f"[{count}]")
+                code.line(
+                    f"read_columns<{self.section.run}>({name}, {plus(area, offset)}, offset);"
+                )
+                self.known[value] = f"{name}[k]"
+        template = self.plan.template
+        # A pair's second member is half a tile further on: in columns, or with `swap` in blocks.
+        distance = template.accumulator_count // 2 if template.swap else template.tile_n // 4
+        for value in own.variables:
+            if isinstance(expr := value.definition, Accumulator):
+                name = code.name(value.label or "product")
+                first = plus(f"{template.tile_n // 2} * block + offset / 2", expr.half * distance)
+                if own.unrolls:
+                    code.line(f"auto const* {name} = acc + {first};")
+                else:
+                    code.line(f"{held_type(template.accumulator_dtype)} {name}[{2 * count}];")
+                    code.line(
+                        f"pick_accumulators<0, {template.accumulator_count}>({name}, acc, {first});"
+                    )
+                self.known[value] = f"{name}[accumulator_index(h, k)]"
+
+    def _write_transfer(self, access: Access, array: str, addresses: dict[Access, str]) -> None:
+        """Moves a fragment between `array` and a box, or global memory."""
+        element = stored_type(access.buffer.dtype)
+        if access.box_offset is not None:
+            function, area = ("write_box", "outputs") if access.writes else ("read_box", "inputs")
+            shape = f"{element}, {self.plan.step}" + ", 2" * (access.values == 2)
+            place = f"{plus(area, access.box_offset)}, place{8 * access.column_bytes}, chunk"
+            self.code.line(f"{function}<{shape}>({array}, {place});")
+            return
+        width = min(access.width(self.own.column_start), self.own.chunk // 4)
+        function = f"load_fragment<{width}>"
+        if access.writes:
+            ragged = str(access.column.extent % width != 0).lower()
+            function = f"store_fragment<{element}, {width}, {access.values}, {ragged}>"
+        self.code.line(f"{function}({array}, {addresses[access]}, window);")
+
+    def _write_element(self, outputs: list[str]) -> None:
+        code, own, section = self.code, self.own, self.section
+        code.line("const int row = block_row + own_row(h);")
+        inside = conjunction(section.inside("row"), section.inside("column"))
+        scope = section.scope(f"({inside})", self.known)
+        scope.compute(own.results)
+        for (store, _), name in zip(own.stores, outputs, strict=True):
+            places = ["k"] if len(store.values) == 1 else ["2 * k", "2 * k + 1"]
+            for place, value in zip(places, store.values, strict=True):
+                code.line(f"{name}[h][{place}] = {scope.known[value]};")
+        for store in own.scatters:
+            address = address_text(
+                section.operands, store.buffer, store.address, scope.known, writes=True
+            )
+            for place, value in enumerate(store.values):
+                code.line(f"store_element({plus(address, place)}, {scope.known[value]}, {inside});")
+        for cells in self.cells:
+            cells.take(scope.known[cells.cells.partial.value])
