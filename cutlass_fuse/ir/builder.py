@@ -82,7 +82,7 @@ class IrBuilder:
         if len(inputs) != op.arity:
             raise ValueError(f"{op.name} takes {op.arity} inputs, not {len(inputs)}")
         shape = broadcast_shape(inputs)
-        dtype = dtype or (DType.bool if op.is_predicate else inputs[-1].dtype)
+        dtype = dtype or op.result or inputs[-1].dtype
         return self.define(nodes.Pointwise(op, inputs=self._ranked(inputs, shape)), dtype, shape)
 
     def _ranked(self, inputs: Sequence[Val], shape: Shape) -> tuple[Val, ...]:
@@ -179,8 +179,8 @@ class IrBuilder:
             if kind not in _IDENTITIES:
                 raise ValueError(f"{kind} of no elements")
             return self.full(shape, _IDENTITIES[kind], dtype)
-        if not axes and kind in ("sum", "amax", "amin"):
-            return x
+        if math.prod(shape) == x.numel > 0 and kind in ("sum", "amax", "amin"):
+            return self.squeeze(x, axes)
         return self.define(nodes.ReductionOp(kind, axes, inputs=(x,)), dtype, shape)
 
     def matmul(

@@ -1,0 +1,100 @@
+"""Reductions inside an epilogue: each tile reduces cells of itself, and a pass combines them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cutlass_fuse.ir.index import ZERO, Digit, Index, Role, Variable
+from cutlass_fuse.ir.nodes import ReductionOp
+from cutlass_fuse.planner.reductions import POSITIONS
+from cutlass_fuse.planner.views import Place
+
+CELL = 64  # Rows that one group of threads holds together; every tile has whole cells.
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one piece of a reduction's input gives to the result.
+
+    The reduction covers the low `runs[variable]` values of the row or column, which a tile can
+    fold. It covers the digits in `rest` too, and those are left to the finishing pass.
+    """
+
+    section: int
+    place: Place
+    kept: Place
+    runs: dict[Variable, int]
+    rest: list[Digit]
+
+    def slot(self, spans: dict[Role, int]) -> tuple[Index, int]:
+        """Which of its result's partials an element goes to, and how many there are."""
+        slot, count = ZERO, 1
+        for variable, run in self.runs.items():
+            cell, _ = divmod(Index.of(variable), spans[variable.role])
+            cells = -(-run // spans[variable.role])
+            slot += (cell if run == variable.extent else divmod(cell, cells)[1]) * count
+            count *= cells
+        for digit in self.rest:
+            slot += Index(((digit, count),))
+            count *= digit.extent
+        return slot, count
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """Why a reduction stays out. It would fit if runs of `batch_rows` rows were batch entries."""
+
+    reason: str
+    batch_rows: int = 0
+
+
+def share_out(
+    expr: ReductionOp,
+    pieces: Sequence[tuple[int, Place]],
+    variables: Sequence[tuple[Variable, Variable, Variable]],
+    starts: Sequence[int],
+    is_grouped: bool,
+) -> list[list[Share]] | Unfit:
+    """The shares of the pieces, grouped by the part of the result that they give to.
+
+    `variables` has the batch, row and column of each section, and `starts` its first column.
+    """
+    uneven = Unfit("the elements it reduces are spread unevenly over the tiles")
+    groups: dict[Place, list[Share]] = {}
+    for section, place in pieces:
+        batch, row, column = variables[section]
+        digits = [digit for index in place for digit, _ in index.terms]
+        if not all(isinstance(digit.source, Variable) for digit in digits) or (
+            math.prod(digit.extent for digit in digits) != batch.extent * row.extent * column.extent
+        ):
+            return uneven
+        rest = [digit for axis in expr.axes for digit, _ in place[axis].terms]
+        runs, batch_rows = {}, 0
+        for variable, is_aligned in ((column, starts[section] % CELL == 0), (row, not is_grouped)):
+            run, low = 1, []
+            for digit in sorted(rest, key=lambda each: each.divisor):
+                if digit.source is variable and digit.divisor == run:
+                    run *= digit.extent
+                    low.append(digit)
+            if run > 1 and is_aligned and (run == variable.extent or run % CELL == 0):
+                runs[variable] = run
+                rest = [digit for digit in rest if digit not in low]
+            elif variable is row and run > CELL // 4:
+                batch_rows = run
+        if not runs:
+            return Unfit("no tile holds a whole run of the elements it reduces", batch_rows)
+        if expr.kind in POSITIONS:
+            counted = [place[axis] for axis in expr.axes if place[axis] != ZERO]
+            if len(pieces) > 1 or counted != [Index.of(next(iter(runs)))] or len(runs) > 1:
+                return Unfit("it counts positions along something other than rows or columns")
+        kept = tuple(index for axis, index in enumerate(place) if axis not in expr.axes)
+        groups.setdefault(kept, []).append(Share(section, place, kept, runs, rest))
+    covered = sum(math.prod(d.extent for index in kept for d, _ in index.terms) for kept in groups)
+    if covered != expr.output.numel or len(set(map(_outline, groups.values()))) > 1:
+        return uneven
+    return list(groups.values())
+
+
+def _outline(shares: list[Share]) -> str:
+    """Equal for groups that have equally many partials, whatever the tile."""
+    return str([([*share.runs.items()], [d.extent for d in share.rest]) for share in shares])
