@@ -9,12 +9,19 @@
 
 namespace cutfuse {
 
+// Hides which bits of a number are zero. Knowing them, the optimiser turns `x + constant` into
+// `x | constant`, which no longer folds into the offset of an address.
+CUTFUSE_INLINE int opaque(int x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
 CUTFUSE_INLINE int lane_index() { return threadIdx.x % 32; }
 CUTFUSE_INLINE int warp_in_group() { return threadIdx.x / 32 % 4; }
 CUTFUSE_INLINE int thread_in_group() { return threadIdx.x % 128; }
 CUTFUSE_INLINE int own_row(int h) { return 16 * warp_in_group() + lane_index() / 4 + 8 * h; }
 CUTFUSE_INLINE int column_offset(int k) { return k / 2 * 8 + k % 2; }
-CUTFUSE_INLINE int own_column(int k) { return 2 * (lane_index() % 4) + column_offset(k); }
+CUTFUSE_INLINE int own_column(int k) { return opaque(2 * (lane_index() % 4)) + column_offset(k); }
 CUTFUSE_INLINE int accumulator_index(int h, int k) { return k / 2 * 4 + 2 * h + k % 2; }
 
 // 0 <= position < extent
@@ -89,7 +96,8 @@ struct Window {
 // The first of the `Width` adjacent columns that a thread has after `trade_pairs`.
 template <int Width> CUTFUSE_INLINE int run_column(int k) {
   const int lane = lane_index() % 4, pairs = Width / 2;
-  return Width == 1 ? own_column(k) : 4 * k + 8 * (lane % pairs) + 2 * (lane - lane % pairs);
+  if constexpr (Width == 1) return own_column(k);
+  else return opaque(8 * (lane % pairs) + 2 * (lane - lane % pairs)) + 4 * k;
 }
 
 // Turns a thread's own `Width / 2` pairs of columns into adjacent ones, or back, by transposing

@@ -75,7 +75,6 @@ template <int Stages> struct Outbox {
   bool leads;  // whether this is the group's first warp
 
   CUTFUSE_INLINE explicit Outbox(int group) : group(group), leads(uniform(warp_in_group()) == 0) {}
-  CUTFUSE_INLINE bool is_leader() const { return leads && elect_lane(); }
 
   // Before step 0: frees every stage.
   CUTFUSE_INLINE void open() const {
@@ -91,7 +90,15 @@ template <int Stages> struct Outbox {
     sync_group(group);
   }
 
-  CUTFUSE_INLINE void commit() const { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+  // The leader runs `store_boxes`.
+  template <class Stores> CUTFUSE_INLINE void send(Stores store_boxes) const {
+    if (leads && elect_lane()) {
+      store_boxes();
+      asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+    }
+    // For speed only. Without it, ptxas puts the stores off until the next step has been computed.
+    __syncwarp();
+  }
 };
 
 CUTFUSE_INLINE void prefetch_tensor_map(TensorMap const& map) {

@@ -133,10 +133,11 @@ class _Writer:
             ("column", section.own.fetched_columns, self.template.tile_columns),
         ):
             if offsets:
-                section.write_origin(axis)
-                with self.code.unrolled("base", length, 32):
-                    self.code.line("const int i = base + lane_index();")
-                    section.write_vector_entries(axis, offsets, "vectors.data")
+                with self.code.block():
+                    section.write_origin(axis)
+                    self.code.line("const int own = opaque(lane_index());")
+                    with self.code.unrolled("base", length, 32):
+                        section.write_vector_entries(axis, offsets, "vectors.data")
 
     def _write_box_loads(self, section: SectionText) -> None:
         code, plan = self.code, self.plan

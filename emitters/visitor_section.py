@@ -81,9 +81,9 @@ class SectionText:
         return ", ".join([texts[0] + " * 2" * (access.values == 2), *texts[1:]])
 
     def write_vector_entries(self, axis: str, offsets: Mapping[Val, int], area: str) -> None:
-        """Computes the values of the tile's row or column `i`, and puts them in shared memory."""
-        self.code.line(f"const int {axis} = first_{axis} + i;")
-        slot = "i" if axis == "row" else f"column_slot<{self.run}>(i)"
+        """Puts the values of the tile's row or column `own + base` in shared memory."""
+        self.code.line(f"const int {axis} = first_{axis} + own + base;")
+        slot = "own + base" if axis == "row" else f"column_slot<{self.run}>(own) + base"
         texts = self.scope(self.inside(axis)).compute(offsets)
         for (value, offset), text in zip(offsets.items(), texts, strict=True):
             entry = f"in_shared<{held_type(value.dtype)}>({plus(area, offset)}, {slot})"

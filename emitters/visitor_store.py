@@ -56,9 +56,11 @@ class StoreWriter:
             code.line(
                 f"const unsigned filled = {plus('shared', area.offset)} + group * {area.bytes};"
             )
+            code.line("const int own = thread_in_group();")
             code.line("#pragma unroll 1")
-            header = f"int i = thread_in_group(); i < {plan.template.tile_columns}; i += 128"
-            with code.block(f"for ({header})"):
+            with code.block(
+                f"for (int base = 0; own + base < {plan.template.tile_columns}; base += 128)"
+            ):
                 self.section.write_vector_entries("column", own.filled_columns, "filled")
             code.line("sync_group(group);")
         widths = {access.column_bytes for access in own.boxed_loads + own.boxed_stores}
@@ -152,14 +154,13 @@ class StoreWriter:
 
     def _write_box_stores(self) -> None:
         code, section = self.code, self.section
-        with code.block("if (outbox.is_leader())"):
+        with code.block("outbox.send([&]", end="});"):
             code.line("const int row = block_row, column = step_column;")
             guard = f"if ({section.axis} >= 0) " if section.start else ""
             for access in self.own.boxed_stores:
                 box = plus("outputs", access.box_offset or 0)
                 coordinates = section.coordinates(access)
                 code.line(f"{guard}store_box({section.maps[access]}, {box}, {coordinates});")
-            code.line("outbox.commit();")
 
     def _write_chunk(self, addresses: dict[Access, str]) -> None:
         code, own, section = self.code, self.own, self.section
