@@ -1,0 +1,104 @@
+"""Global memory, which is the host's own address space, limited to the ranges mapped into it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from cutlass_fuse.emulator.errors import InvalidArgumentError, MemoryAccessError
+from cutlass_fuse.emulator.values import Array, round_up
+
+# Where shared and local memory appear among generic addresses: far above any host address.
+SHARED_WINDOW = 1 << 60
+LOCAL_WINDOW = 2 << 60
+WINDOW_BYTES = 1 << 32
+
+WIDEST_ACCESS = 32
+# One opaque item for each access width, so that a vector moves as a single element.
+UNITS: dict[int, np.dtype[Any]] = {
+    size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, 32)
+}
+
+
+class Region:
+    """The host bytes from `start` to `end`, which are never copied."""
+
+    def __init__(self, start: int, nbytes: int, writable: bool, owner: Array | None = None) -> None:
+        self.start = start
+        self.end = start + nbytes
+        self.writable = writable
+        # Set for parameters and module variables, whose memory is the emulator's own.
+        self.owner = owner
+        # Widening to whole units stays within the pages of the range.
+        self.origin = start - start % WIDEST_ACCESS
+        span = round_up(self.end, WIDEST_ACCESS) - self.origin
+        self.bytes = np.frombuffer((ctypes.c_char * span).from_address(self.origin), np.uint8)
+
+    @classmethod
+    def holding(cls, data: bytes, writable: bool) -> Region:
+        alignment = 256
+        owner = np.zeros(len(data) + 2 * alignment, np.uint8)
+        region = cls(round_up(owner.ctypes.data, alignment), len(data), writable, owner)
+        region.bytes[: len(data)] = np.frombuffer(data, np.uint8)
+        return region
+
+    def span(self, address: int, nbytes: int) -> Array:
+        return self.bytes[address - self.origin : address - self.origin + nbytes]
+
+
+class AddressSpace:
+    """The mapped ranges. They may overlap, and one mapped twice must be unmapped twice."""
+
+    def __init__(self) -> None:
+        # Replaced whole on every change, so a running launch keeps the ranges it started with.
+        self.regions: tuple[Region, ...] = ()
+        self._lock = threading.Lock()
+
+    def map(self, address: int, nbytes: int, writable: bool) -> None:
+        if nbytes < 0 or (nbytes and address < WIDEST_ACCESS):
+            raise InvalidArgumentError(f"cannot map {nbytes} bytes at {address:#x}")
+        if nbytes:
+            with self._lock:
+                self.regions += (Region(address, nbytes, writable),)
+
+    def unmap(self, address: int, nbytes: int, writable: bool) -> None:
+        if not nbytes:
+            return
+        with self._lock:
+            for index, region in enumerate(self.regions):
+                if (region.start, region.end - address, region.writable) == (
+                    address, nbytes, writable,
+                ):  # fmt: skip
+                    self.regions = self.regions[:index] + self.regions[index + 1 :]
+                    return
+        raise InvalidArgumentError(f"{nbytes} bytes at {address:#x} are not mapped")
+
+
+def find_region(regions: Iterable[Region], address: int, nbytes: int, writing: bool) -> Region:
+    """A region that holds the whole access and allows it."""
+    regions = tuple(regions)
+    for region in regions:
+        if region.start <= address <= region.end - nbytes and (region.writable or not writing):
+            return region
+    access = f"a {'write' if writing else 'read'} of {nbytes} bytes at {address:#x}"
+    if any(region.start <= address <= region.end - nbytes for region in regions):
+        raise MemoryAccessError(f"{access} is to read-only memory")
+    message = f"{access} is out of bounds"
+    if regions:
+        near = min(regions, key=lambda r: max(r.start - address, address - r.end))
+        message += f": offset {address - near.start} from a range of {near.end - near.start} bytes"
+    raise MemoryAccessError(message)
+
+
+def check_alignment(addresses: Array, size: int) -> None:
+    if size > 1 and np.count_nonzero(addresses & size - 1):
+        require_aligned(addresses.item((addresses & size - 1).argmax()), size)
+
+
+def require_aligned(address: int, alignment: int, what: str = "the address") -> None:
+    if address % alignment:
+        raise MemoryAccessError(f"{what} {address:#x} is misaligned: it needs {alignment} bytes")
