@@ -27,7 +27,8 @@
 // visitor_tail   The same threads, after their last store; under pingpong, after every store. Bulk
 //                stores must have finished reading shared memory when it returns.
 //
-// Named barriers 8 to 15 are the visitor's. A tile may lie partly or wholly out of bounds.
+// Named barriers 8 to 15 are the visitor's. A tile may lie partly or wholly out of bounds, and its
+// accumulators hold anything there.
 //
 // In Array mode, Operands is the item's entry of a table in global memory (the first item's, in
 // start and tail), aligned to 128 bytes. The host wrote it, so a thread must run

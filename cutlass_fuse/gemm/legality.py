@@ -10,9 +10,10 @@ from cutlass_fuse.gemm.template import (
     LEAST_VISITOR_BYTES,
     GemmTemplate,
     is_k_major,
+    simplified,
     template_for,
 )
-from cutlass_fuse.gemm.tiling import slices, tile_counts
+from cutlass_fuse.gemm.tiling import MAX_TILES, k_tiles, slices, tile_counts
 
 _FAMILIES = ((DType.bf16,), (DType.f16,), (DType.f32,), FP8, (DType.i8, DType.u8))
 # Coordinates are 32-bit and signed, and must hold the padding of the last tiles too.
@@ -34,17 +35,18 @@ def accepts(matrix: Matrix, extent: int, k: int, batch: int, target: Target) -> 
     itemsize = matrix.base.buffer.dtype.itemsize
     if matrix.base.buffer.alignment % 16 or matrix.base.offset % 16:
         return "it does not start on a 16-byte boundary"
-    if is_k_major(matrix, k):
-        strides = [matrix.stride] if extent > 1 and matrix.run != 1 else []
-    elif (matrix.run_stride if matrix.run == 1 else matrix.stride) != 1 and extent > 1:
+    k_major, matrix = is_k_major(matrix, k), simplified(matrix, extent)
+    if k_major:
+        strides = [matrix.stride] if extent > 1 else []
+    elif matrix.stride != 1 and extent > 1:
         return "neither of its axes is contiguous"
     elif itemsize != 2:
         return f"the tensor cores read {matrix.base.buffer.dtype} operands along K only"
-    elif matrix.run > 1 and matrix.run % 64:
+    elif matrix.run % 64:
         return f"it is contiguous in runs of {matrix.run}, which is not a multiple of 64"
     else:
         strides = [matrix.k_stride] if k > 1 else []
-    if 0 < matrix.run < extent and (matrix.run > 1 or is_k_major(matrix, k)):
+    if matrix.run:
         strides.append(matrix.run_stride)
     if batch > 1 and matrix.batch_stride:
         strides.append(matrix.batch_stride)
@@ -58,16 +60,17 @@ def accepts(matrix: Matrix, extent: int, k: int, batch: int, target: Target) -> 
 
 def can_pair(product: Product, target: Target) -> str | None:
     """Why the two matrices of `product.b` cannot share tiles."""
+    half, k = product.size.n // 2, product.size.k
     first, second = product.b
     if first.base.buffer.dtype is not second.base.buffer.dtype:
         return "the two weights differ in dtype"
-    if is_k_major(first, product.size.k) != is_k_major(second, product.size.k):
+    if is_k_major(first, k) != is_k_major(second, k):
         return "only one of the two weights is transposed"
-    for matrix in product.b:
-        if matrix.run and product.size.n // 2 % matrix.run:
-            return f"the last run of {matrix.run} columns is not whole"
-        if target.is_hopper and matrix.run % 8 and 8 % matrix.run:
-            return f"runs of {matrix.run} columns do not fit the 8-row groups that TMA writes"
+    run = simplified(first, half).run
+    if run != simplified(second, half).run or (run and half % run):
+        return "the two weights do not come in whole runs of one length"
+    if target.is_hopper and run % 8 and 8 % run:
+        return f"runs of {run} columns do not fit the 8-row groups that TMA writes"
     return None
 
 
@@ -137,7 +140,12 @@ def refusal(config: TileConfig, product: Product, target: Target) -> str | None:
     if max(product.size) > MAX_EXTENT:
         return f"M, N and K are at most {MAX_EXTENT}"
     tiles_m, tiles_n = tile_counts(product, config)
-    if tiles_m * tiles_n * product.batch * slices(product, config) > 2**30:
+    depth = k_tiles(product, config) if config.reduces_in_kernel else slices(product, config)
+    if product.offsets is not None:
+        tiles = (tiles_m + product.batch) * tiles_n
+    else:
+        tiles = tiles_m * tiles_n * product.batch * depth
+    if tiles > MAX_TILES:
         return "it makes more than 2^30 tiles"
     return template_refusal(template_for(product, config, target), target)
 

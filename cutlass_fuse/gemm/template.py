@@ -1,6 +1,6 @@
 """One instantiation of CUTLASS, and the geometry that follows from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.gemm.config import Schedule, TileConfig
@@ -117,7 +117,15 @@ def tile_k_bytes(schedule: Schedule) -> int:
 
 def is_k_major(matrix: Matrix, k: int) -> bool:
     """Whether the operand is read in vectors along K, rather than along M or N."""
-    return matrix.k_stride == 1 or (k == 1 and matrix.stride != 1)
+    step = matrix.run_stride if matrix.run == 1 else matrix.stride
+    return matrix.k_stride == 1 or (k == 1 and step != 1)
+
+
+def simplified(matrix: Matrix, extent: int) -> Matrix:
+    """The same elements, without runs where a plain stride will do."""
+    if matrix.run == 1:
+        return replace(matrix, stride=matrix.run_stride, run=0, run_stride=0)
+    return replace(matrix, run=0, run_stride=0) if matrix.run >= extent else matrix
 
 
 def _usual_stages(config: TileConfig, target: Target) -> int:

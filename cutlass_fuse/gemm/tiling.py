@@ -4,6 +4,8 @@ from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.problem import Product
 from cutlass_fuse.gemm.template import tile_k_bytes
 
+MAX_TILES = 2**30  # Tile indices are 32-bit, and run a little past the end.
+
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
