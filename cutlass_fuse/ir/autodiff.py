@@ -1,0 +1,92 @@
+"""Turns a fusion into a forward and a backward fusion, which are planned like any other."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cutlass_fuse.errors import FusionError
+from cutlass_fuse.ir import ops
+from cutlass_fuse.ir.cloner import IrCloner
+from cutlass_fuse.ir.nodes import Fusion, Val
+from cutlass_fuse.ir.pullback import active_values, pull_back
+from cutlass_fuse.ir.saving import choose_saved
+
+
+class Backward(NamedTuple):
+    """`fusion` takes the saved values, then the gradients of the seeded outputs. It gives the
+    gradients of the forward inputs at `targets`; the others do not affect those outputs."""
+
+    fusion: Fusion
+    targets: tuple[int, ...]
+
+
+class Derivative:
+    """The derivative of `fusion` by the inputs at the positions `wanted`.
+
+    `forward` takes the same inputs and gives the same outputs, and then more. `saved` are the
+    positions, counting through its inputs and then its outputs, of what `backward` needs.
+    `differentiable` are the positions of the outputs that depend on a wanted input.
+    """
+
+    def __init__(self, fusion: Fusion, wanted: Sequence[int]) -> None:
+        cloner = IrCloner()
+        joint = cloner.clone_fusion(fusion)
+        inputs, exprs = list(joint.inputs), list(joint.exprs)
+        self._builder = cloner.builder
+        self._sources = {inputs[position]: position for position in wanted}
+        active = active_values(exprs, list(self._sources))
+        self._seeds = {
+            position: (value, self._builder.input(value.dtype, value.shape, "gradient"))
+            for position, value in enumerate(joint.outputs)
+            if value in active
+        }
+        self.differentiable = tuple(self._seeds)
+        self._gradients: dict[tuple[int, ...], dict[Val, Val]] = {}
+
+        # As in torch, what has no derivative is an error only once a gradient reaches it.
+        possible = self.differentiable
+        if not self._can_pull_back(possible):
+            possible = tuple(position for position in possible if self._can_pull_back((position,)))
+        seeds = [seed for _, seed in self._seeds.values()]
+        self._stored = choose_saved(list(self._pull_back(possible).values()), joint.outputs, seeds)
+
+        cloner = IrCloner()
+        self.forward = cloner.builder.fusion
+        cloner.clone_all(inputs)
+        self.forward.outputs = cloner.clone_all(joint.outputs)
+        saved = []
+        for value, dtype in self._stored.items():
+            copy = cloner.clone(value)
+            copy = copy if copy.dtype is dtype else cloner.builder.cast(copy, dtype)
+            if copy.definition is not None and copy not in self.forward.outputs:
+                self.forward.outputs.append(copy)
+            saved.append([*self.forward.inputs, *self.forward.outputs].index(copy))
+        self.saved = tuple(saved)
+
+    def backward(self, seeded: Sequence[int] | None = None) -> Backward:
+        """For gradients of the outputs at `seeded`: by default, all that are differentiable."""
+        seeded = self.differentiable if seeded is None else tuple(seeded)
+        gradients = self._pull_back(seeded)
+        cloner = IrCloner()
+        builder = cloner.builder
+        for value, dtype in self._stored.items():
+            copy = builder.input(dtype, value.shape, value.label)
+            if dtype is not value.dtype:
+                copy = builder.pointwise(ops.DETACH, copy, dtype=value.dtype)
+            cloner.copies[value] = copy
+        cloner.clone_all(self._seeds[position][1] for position in seeded)
+        builder.fusion.outputs = cloner.clone_all(gradients.values())
+        assert len(builder.fusion.inputs) == len(self.saved) + len(seeded), "a value was not saved"
+        return Backward(builder.fusion, tuple(self._sources[source] for source in gradients))
+
+    def _pull_back(self, seeded: tuple[int, ...]) -> dict[Val, Val]:
+        if seeded not in self._gradients:
+            seeds = [self._seeds[position] for position in seeded]
+            self._gradients[seeded] = pull_back(self._builder, seeds, list(self._sources))
+        return self._gradients[seeded]
+
+    def _can_pull_back(self, seeded: tuple[int, ...]) -> bool:
+        try:
+            self._pull_back(seeded)
+        except FusionError:
+            return False
+        return True
