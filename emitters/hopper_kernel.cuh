@@ -97,6 +97,7 @@ using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, i
                                                     Epilogue, SchedulerTag>;
 
 static_assert(CUTFUSE_OFFSET(Kernel::SharedStorage, tensors) == 1024);
+static_assert(CUTFUSE_OFFSET(Kernel::SharedStorage, scheduler) + 16 <= 1024 - 256);
 static_assert(Kernel::SharedStorageSize == shared_bytes);
 CUTFUSE_FIELD(Arguments, tiles)
 
@@ -106,8 +107,8 @@ extern "C" __global__ void __launch_bounds__(cutfuse_gemm::Kernel::MaxThreadsPer
 #if CUTFUSE_CLUSTERED
     __cluster_dims__(cutfuse_gemm::cluster_m, cutfuse_gemm::cluster_n, 1)
 #endif
-    gemm(const __grid_constant__ cutfuse_gemm::Arguments arguments,
-         const __grid_constant__ Operands operands) {
+        gemm(const __grid_constant__ cutfuse_gemm::Arguments arguments,
+             const __grid_constant__ Operands operands) {
   // These dissolve into reads of the two parameters. Of the problem's shape, only K is read.
   cutfuse_gemm::Kernel::Params params;
   params.problem_shape = {0, 0, arguments.tiles.k_tiles * cutfuse_gemm::tile_k, 0};

@@ -11,7 +11,6 @@
 namespace cutfuse_gemm {
 
 using TileShape = cute::Shape<cute::Int<tile_m>, cute::Int<tile_n>, cute::Int<tile_k>>;
-using ClusterShape = cute::Shape<cute::Int<cluster_m>, cute::Int<cluster_n>, cute::_1>;
 using TiledMma = decltype(cute::make_tiled_mma(
     Atom{}, cute::Layout<cute::Shape<cute::Int<tile_threads / 128>, cute::_1, cute::_1>>{}));
 
@@ -27,8 +26,8 @@ using Policy = cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<stages, Cluster
 
 using StockMainloop = cutlass::gemm::collective::CollectiveMma<
     Policy, TileShape, ElementA, Strides<a_k_major>, ElementB, Strides<b_k_major>, TiledMma,
-    cute::SM90_TMA_LOAD, decltype(LoaderA::atom()), void, cute::identity,
-    cute::SM90_TMA_LOAD, decltype(LoaderB::atom()), void, cute::identity>;
+    cute::SM90_TMA_LOAD, decltype(LoaderA::atom()), void, cute::identity, cute::SM90_TMA_LOAD,
+    decltype(LoaderB::atom()), void, cute::identity>;
 
 struct Mainloop : StockMainloop {
   struct Params {

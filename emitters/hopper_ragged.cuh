@@ -2,7 +2,7 @@
 // expect. Unlike CUTLASS's grouped kernel it rewrites no descriptors, and keeps dependent launch.
 #pragma once
 
-#include <cutlass/gemm/kernel/tile_scheduler.hpp>
+#include "hopper_chosen.cuh"
 
 namespace cutfuse_gemm {
 
@@ -34,10 +34,7 @@ class RaggedScheduler {
   __device__ void advance_to_next_work(unsigned count = 1) { index += count * gridDim.x; }
   __device__ WorkTileInfo get_current_work() { return {tiles.find(position, index)}; }
 
-  template <class Cluster>
-  __device__ WorkTileInfo initial_work_tile_info(Cluster) {
-    return get_current_work();
-  }
+  __device__ WorkTileInfo initial_work_tile_info(ClusterShape) { return get_current_work(); }
 
   template <class... Unused>
   __device__ auto fetch_next_work(WorkTileInfo, Unused const&...) {
@@ -67,7 +64,7 @@ class RaggedScheduler {
   unsigned index = blockIdx.x;  // A cluster lies along y.
 };
 
-struct SchedulerTag {};
+using SchedulerTag = Chosen<RaggedScheduler>;
 
 struct Arguments {
   Tiles tiles;
@@ -81,12 +78,3 @@ struct Arguments {
 };
 
 }  // namespace cutfuse_gemm
-
-namespace cutlass::gemm::kernel::detail {
-
-template <class Arch, class Tile, class Cluster, uint32_t Stages>
-struct TileSchedulerSelector<cutfuse_gemm::SchedulerTag, Arch, Tile, Cluster, Stages> {
-  using Scheduler = cutfuse_gemm::RaggedScheduler;
-};
-
-}  // namespace cutlass::gemm::kernel::detail

@@ -48,28 +48,37 @@ struct Reader {
     second.base += max(work.batch, 0) * second.batch_stride;
   }
 
-  // Copies the vector at (row, k) of the tile. What lies past the end of K becomes zeros.
-  __device__ void copy(unsigned row, int k, void* to) const {
+  // Copies the vector at (row, k) of a K tile. What lies past the end of K becomes zeros.
+  __device__ void copy(unsigned row, int k, int k_tile, void* to) const {
     bool is_second = Paired && row >= Rows / 2;
-    char const* from = is_second ? second.base : first.base;
     long long stride = is_second ? second.stride : first.stride;
-    int index = origin + (Paired ? row % (Rows / 2) : row);
-    k += k_begin;
+    int tile_begin = k_begin + k_tile * tile_k;
+    char const* tile =
+        (is_second ? second.base : first.base) + tile_begin * (KMajor ? size : stride);
+
+    unsigned index = origin + (Paired ? row % (Rows / 2) : row);
     int bytes;
     if constexpr (KMajor) {
       index = min(index, extent - 1);  // Reading the last row again saves a predicate for each.
-      bytes = min(max(k_end - k, 0), vector) * size;
+      bytes = min(max(k_end - k - tile_begin, 0), vector) * size;
     } else {
-      bytes = k < k_end ? min(max(extent - index, 0), vector) * size : 0;
+      bytes = tile_begin < k_end - k ? min(max(extent - int(index), 0), vector) * size : 0;
     }
+
+    // What stays the same from one K tile to the next is counted in vectors, and multiplied out
+    // inside the asm, so that it holds one register rather than two: the MMAs leave few.
+    unsigned offset = 0;
     if constexpr (Paired) {
-      from += unsigned(index) / run * (is_second ? second.run_stride : first.run_stride);
-      index = unsigned(index) % run;
+      offset = index / run * unsigned((is_second ? second.run_stride : first.run_stride) >> 4);
+      index %= run;
     }
-    from += KMajor ? index * stride + (long long)k * size : k * stride + (long long)index * size;
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                     cute::cast_smem_ptr_to_uint(to)),
-                 "l"(from), "r"(bytes));
+    offset +=
+        (KMajor ? index : k) * unsigned(stride >> 4) + (KMajor ? unsigned(k) : index) / vector;
+    asm volatile(
+        "{ .reg .b64 from; mad.wide.u32 from, %2, 16, %1;\n"
+        "cp.async.cg.shared.global.L2::128B [%0], [from], 16, %3; }" ::"r"(
+            cute::cast_smem_ptr_to_uint(to)),
+        "l"(tile), "r"(offset), "r"(bytes));
   }
 
   // The vectors of one row of the contiguous axis go to neighbouring threads.
@@ -99,8 +108,9 @@ struct Reader {
     }
   }
 
-  using ToRegisters = cute::Copy_Atom<
-      cute::conditional_t<KMajor, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>, Element>;
+  using ToRegisters =
+      cute::Copy_Atom<cute::conditional_t<KMajor, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>,
+                      Element>;
 };
 
 using ReaderA = Reader<ElementA, 0, tile_m, a_k_major, paired_a>;
@@ -114,12 +124,12 @@ struct Cursor {
   using reference = Cursor;
 
   Source const* reader;
-  int row, k;
+  int row, k, k_tile;
 
   template <class Offset>
   __device__ Cursor operator+(Offset const& offset) const {
-    auto moved = cute::make_arithmetic_tuple(row, k) + offset;
-    return {reader, cute::get<0>(moved), cute::get<1>(moved)};
+    auto moved = cute::make_arithmetic_tuple(row, k, k_tile) + offset;
+    return {reader, cute::get<0>(moved), cute::get<1>(moved), cute::get<2>(moved)};
   }
   template <class Offset>
   __device__ Cursor operator[](Offset const& offset) const {
@@ -132,12 +142,12 @@ template <int Rows, class Source>
 __device__ auto cursors(Source const& reader, int k_tiles) {
   using namespace cute;
   auto shape = make_shape(Int<Rows>{}, Int<tile_k>{}, k_tiles);
-  auto stride = make_stride(E<0>{}, E<1>{}, Int<tile_k>{} * E<1>{});
-  return make_tensor(Cursor<Source>{&reader, 0, 0}, make_layout(shape, stride));
+  auto stride = make_stride(E<0>{}, E<1>{}, E<2>{});
+  return make_tensor(Cursor<Source>{&reader, 0, 0, 0}, make_layout(shape, stride));
 }
 
 template <class Source>
-struct ReaderCopy : decltype(Source::tiled_copy()) {};
+struct ReaderCopy : decltype(Source::tiled_copy()){};
 
 // The mainloop finds this by argument-dependent lookup. Its predicates only repeat the Reader's.
 template <class Source, class Predicates, class FromEngine, class FromLayout, class ToEngine,
@@ -148,7 +158,7 @@ __device__ void copy_if(ReaderCopy<Source> const&, Predicates const&,
 #pragma unroll
   for (int i = 0; i < cute::size(to); i += Source::vector) {
     Cursor<Source> at = from(i);
-    at.reader->copy(at.row, at.k, &to(i));
+    at.reader->copy(at.row, at.k, at.k_tile, &to(i));
   }
 }
 

@@ -69,7 +69,8 @@ __device__ __forceinline__ void visitor_store(Operands const& operands, Tile til
   asm volatile("// socket store" ::: "memory");
 }
 
-__device__ __forceinline__ void visitor_tail(Operands const& operands, unsigned shared, int thread) {
+__device__ __forceinline__ void visitor_tail(Operands const& operands, unsigned shared,
+                                             int thread) {
   cutfuse_gemm::wire(operands, shared);
   asm volatile("mov.b32 wire_thread, %0;" ::"r"(thread));
   asm volatile("// socket tail" ::: "memory");

@@ -74,7 +74,8 @@ extern "C" __global__ void plug_load(const __grid_constant__ Operands operands) 
 extern "C" __global__ void plug_store(const __grid_constant__ Operands operands) {
   Accumulator acc[accumulator_count];
   plug_accumulators<0, accumulator_count>(acc);
-  visitor_store(plugged_operands(operands), plugged_tile(), plugged_shared(), plugged_thread(), acc);
+  visitor_store(plugged_operands(operands), plugged_tile(), plugged_shared(), plugged_thread(),
+                acc);
 }
 
 extern "C" __global__ void plug_tail(const __grid_constant__ Operands operands) {

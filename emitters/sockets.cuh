@@ -3,27 +3,28 @@
 //   struct Operands;  // the kernel's second parameter
 //   __device__ __forceinline__ void visitor_start(Operands const&, unsigned shared);
 //   __device__ __forceinline__ void visitor_load(Operands const&, Tile, unsigned shared);
-//   __device__ __forceinline__ void visitor_store(Operands const&, Tile, unsigned shared, int thread,
-//                                                 Accumulator const (&acc)[N]);
+//   __device__ __forceinline__ void visitor_store(Operands const&, Tile, unsigned shared,
+//                                                 int thread, Accumulator const (&acc)[N]);
 //   __device__ __forceinline__ void visitor_tail(Operands const&, unsigned shared, int thread);
 //
 // Accumulator is float or int. `shared` is the shared-space address, a multiple of 1024, of the
-// visitor's own memory. No register and no static __shared__ variable outlives a call. The GEMM's
-// own names are all in namespace cutfuse_gemm, except the kernel `gemm`.
+// visitor's own memory; on Hopper, the 256 bytes before it are the visitor's too. No register
+// outlives a call, and static __shared__ variables are refused. The GEMM's own names are all in
+// namespace cutfuse_gemm, except the kernel `gemm`.
 //
 // visitor_start  One thread, once, with a CTA-wide sync between it and every other socket. It sets
 //                up barriers and prefetches descriptors. It alone runs before griddepcontrol.wait,
 //                so it must not read or write global memory.
-// visitor_load   Hopper only. All 32 lanes of the epilogue's producer warp, once for each tile whose
-//                epilogue this CTA runs, as far ahead as the visitor's own barriers let it. It has
-//                24 to 40 registers.
+// visitor_load   Hopper only. All 32 lanes of the epilogue's producer warp, once for each tile
+//                whose epilogue this CTA runs, as far ahead as the visitor's own barriers let it.
+//                It has 24 to 40 registers.
 // visitor_store  Every thread that holds a part of the tile. `thread` runs from 0 to 128 * groups
 //                (it is not threadIdx.x, but equals it modulo 128). Group g = thread / 128 holds
 //                block b, of 64 rows, at row 64 * (g + b * groups), in acc[b * tile_n / 2 + i]:
 //                  row    = 16 * (thread / 32 % 4) + lane / 4 + 8 * (i / 2 % 2)
 //                  column = 8 * (i / 4) + 2 * (lane % 4) + i % 2
-//                Cooperative's two groups run it at once, and are not synchronised with each other.
-//                Pingpong's take turns: one's store and tail end before the other's store begins.
+//                Cooperative's two groups run it at once, with no sync between them.
+//                Pingpong's take turns: one's store and tail end before the other's store.
 // visitor_tail   The same threads, after their last store; under pingpong, after every store. Bulk
 //                stores must have finished reading shared memory when it returns.
 //

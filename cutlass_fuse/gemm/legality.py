@@ -27,10 +27,16 @@ def multiplies(dtype_a: DType, dtype_b: DType, target: Target) -> bool:
     return any(dtype_a in family and dtype_b in family for family in _FAMILIES)
 
 
+def _span(matrix: Matrix, extent: int, k: int) -> int:
+    """Elements from the first of a batch entry to its last."""
+    runs, run = (extent // matrix.run, matrix.run) if matrix.run else (1, extent)
+    return (runs - 1) * matrix.run_stride + (run - 1) * matrix.stride + (k - 1) * matrix.k_stride
+
+
 def accepts(matrix: Matrix, extent: int, k: int, batch: int, target: Target) -> str | None:
     """Why an operand of `extent` by `k` cannot be read in place.
 
-    TMA and cp.async both move aligned 16-byte vectors, so the rules are the same on every target.
+    TMA and cp.async both move aligned 16-byte vectors, so the rules hardly differ between targets.
     """
     itemsize = matrix.base.buffer.dtype.itemsize
     if matrix.base.buffer.alignment % 16 or matrix.base.offset % 16:
@@ -55,6 +61,8 @@ def accepts(matrix: Matrix, extent: int, k: int, batch: int, target: Target) -> 
             return f"a stride of {stride * itemsize} bytes is not a multiple of 16"
         if not 0 < stride * itemsize < 2**40:
             return f"a stride of {stride * itemsize} bytes is not between 16 and 2^40"
+    if not target.is_hopper and _span(matrix, extent, k) * itemsize >= 2**36:
+        return "it spans 64 GiB or more"
     return None
 
 
@@ -121,8 +129,8 @@ def template_refusal(template: GemmTemplate, target: Target) -> str | None:
         return f"m must be a multiple of {64 * template.groups}"
     if template.tile_n % 8 or template.tile_n > 256:
         return "n must be a multiple of 8, up to 256"
-    if template.stages < 2:
-        return "it needs at least two stages"
+    if not 2 <= template.stages <= 32:
+        return "it needs from 2 to 32 stages"
     if template.paired and (template.blocks % 2 if template.swap else template.tile_n % 16):
         return "one thread would not hold both members of a pair"
     if template.grouped and template.swap:

@@ -1,4 +1,4 @@
-"""A hand-written visitor that stores the raw sums, to test a GEMM apart from generated epilogues."""
+"""A hand-written visitor that stores the raw sums, to test a GEMM on its own."""
 
 import struct
 
@@ -25,7 +25,9 @@ __device__ __forceinline__ void visitor_store(Operands const& p, Tile tile, unsi
     int half = row / TILE_ROWS + column / TILE_COLUMNS;
     row = tile.row + row % TILE_ROWS + thread / 32 * 16 + thread % 32 / 4;
     column = tile.column + column % TILE_COLUMNS + thread % 4 * 2;
-    if (row < rows && column < p.columns) out[(half * p.rows + row) * p.columns + column] = acc[index];
+    if (row < rows && column < p.columns) {
+      out[(half * p.rows + row) * p.columns + column] = acc[index];
+    }
   }
 }
 """
