@@ -142,8 +142,8 @@ CF_INLINE float sinh(float x) {
 
 // Absolute 2^-20, relative 2^-19. The hardware's tanh.approx is 500 times rougher.
 CF_INLINE float tanh(float x) {
-  const float far = fmaf(-2.f, quick_reciprocal(1.f + exp2(x * (2.f * log2_e))), 1.f);
-  return fabsf(x) < 0.3f ? x * polynomial(x * x, 1.f, -0.33315548f, 0.1268453f) : far;
+  const float far = fmaf(-2.f, quick_reciprocal(1.f + exp2(fabsf(x) * (2.f * log2_e))), 1.f);
+  return fabsf(x) < 0.3f ? x * polynomial(x * x, 1.f, -0.33315548f, 0.1268453f) : copysignf(far, x);
 }
 
 // Relative 2^-19. Past 2^24, asinh and acosh are both log(2 x), whose argument might overflow.

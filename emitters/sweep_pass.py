@@ -94,7 +94,7 @@ class _LoopWriter:
         code.line("#pragma unroll 1")
         header = f"unsigned first = {walk}.start; first < {walk}.stop; first += {walk}.advance"
         with code.block(f"for ({header})"):
-            # A store might overwrite what is loaded, so the compiler cannot issue loads early itself.
+            # A store might overwrite an input, so the compiler cannot issue loads early itself.
             loaded = self._load(walk, width, steps)
             with self._each_step(walk, steps), code.block("if (inside)"):
                 self._compute(loaded, width)

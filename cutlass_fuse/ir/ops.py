@@ -15,9 +15,10 @@ from cutlass_fuse.ir.op import Op as Op
 _ROUNDED = "2**-24 * abs(y)"
 _CLOSE = "2**-22 * abs(y)"
 _RELATIVE = "2**-20 * abs(y)"
-_GROWING = "2**-21 * max(1, abs(x)) * abs(y)"
-_ABSOLUTE = "2**-20"
-_SCALED = "2**-20 * min(abs(x), max(1, abs(y)))"
+_MIXED = "2**-20 * min(2 * abs(y), max(1, abs(y)))"
+_GROWING = "2**-21 * max(2, abs(x)) * abs(y)"
+_CIRCULAR = "2**-21 * (abs(y) + (abs(x) >= 2**20))"
+_SCALED = "2**-21 * abs(x)"
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
@@ -57,24 +58,24 @@ SUB = Op("sub", 2, np.subtract, "`a - b`", cuda={"float": "{0} - {1}"}, kinds=NU
 MUL = Op("mul", 2, np.multiply, "`a * b`", cuda={"float": "{0} * {1}"}, kinds=ANY,
          bound=_ROUNDED, aliases=("multiply",), partials=lambda y, a, b: (b, a))
 DIV = Op("div", 2, np.divide, "`a / b`, exact where the quotient is representable",
-         instructions=9, bound="2**-23 * abs(y)", aliases=("divide", "true_divide"),
+         instructions=9, bound=_CLOSE, aliases=("divide", "true_divide"),
          partials=lambda y, a, b: (b.reciprocal(), -y / b))
 NEG = Op("neg", 1, np.negative, "`-x`", cuda={"float": "-{0}"}, kinds=NUMBER, instructions=0,
          aliases=("negative",), partials=lambda y, x: (-1,))
-RECIPROCAL = Op("reciprocal", 1, np.reciprocal, "`1 / x`", instructions=6, bound=_CLOSE,
+RECIPROCAL = Op("reciprocal", 1, np.reciprocal, "`1 / x`", instructions=11, bound=_CLOSE,
                 partials=lambda y, x: (-y * y,))
-FLOOR_DIVIDE = Op("floor_divide", 2, np.floor_divide, "`a // b`", kinds=NUMBER, instructions=40,
+FLOOR_DIVIDE = Op("floor_divide", 2, np.floor_divide, "`a // b`", kinds=NUMBER, instructions=42,
                   bound=_CLOSE, partials=_flat)
 TRUNC_DIVIDE = Op("trunc_divide", 2, ref.trunc_divide, "`a / b`, rounded toward zero",
-                  kinds=NUMBER, instructions=20, bound="1 + 2**-23 * abs(y)", public=False,
+                  kinds=NUMBER, instructions=13, bound="1 + 2**-22 * abs(y)", public=False,
                   partials=_flat)
 REMAINDER = Op("remainder", 2, np.remainder, "`a % b`, with the sign of b", kinds=NUMBER,
-               instructions=30, bound=_ROUNDED, aliases=("mod",),
+               instructions=21, bound=_ROUNDED, aliases=("mod",),
                partials=lambda y, a, b: (1, -a.floor_divide(b)))
-FMOD = Op("fmod", 2, np.fmod, "The remainder with the sign of a", kinds=NUMBER, instructions=25,
+FMOD = Op("fmod", 2, np.fmod, "The remainder with the sign of a", kinds=NUMBER, instructions=16,
           partials=lambda y, a, b: (1, -a.trunc_divide(b)))
-POW = Op("pow", 2, ref.power, "`a ** b`", kinds=NUMBER, instructions=30, aliases=("power",),
-         bound="2**-21 * max(1, abs(log2(abs(y)))) * abs(y)",
+POW = Op("pow", 2, ref.power, "`a ** b`", kinds=NUMBER, instructions=35, aliases=("power",),
+         bound=_RELATIVE,
          partials=lambda y, a, b: ((b * a.pow(b - 1)).where(b != 0, 0),
                                    (y * a.log()).where((a != 0) | (b < 0), 0)))
 ABS = Op("abs", 1, np.abs, "The magnitude", kinds=NUMBER, instructions=0,
@@ -131,65 +132,65 @@ BITWISE_RIGHT_SHIFT = Op("bitwise_right_shift", 2, np.right_shift, "`a >> b`", k
                          aliases=("right_shift",))
 
 # Powers and logarithms.
-SQRT = Op("sqrt", 1, np.sqrt, "The square root, exact where it is representable", instructions=9,
-          bound="2**-23 * abs(y)", partials=lambda y, x: (0.5 * y.reciprocal(),))
+SQRT = Op("sqrt", 1, np.sqrt, "The square root, exact where it is representable", instructions=11,
+          bound=_CLOSE, partials=lambda y, x: (0.5 * y.reciprocal(),))
 RSQRT = Op("rsqrt", 1, lambda x: 1 / np.sqrt(x), "`1 / sqrt(x)`", instructions=4, bound=_CLOSE,
            partials=lambda y, x: (-0.5 * y * y * y,))
-HYPOT = Op("hypot", 2, np.hypot, "`sqrt(a * a + b * b)`, with no overflow", instructions=20,
+HYPOT = Op("hypot", 2, np.hypot, "`sqrt(a * a + b * b)`, with no overflow", instructions=22,
            bound=_RELATIVE, partials=lambda y, a, b: (a / y, b / y))
-EXP = Op("exp", 1, np.exp, "`e ** x`", instructions=2, bound=_GROWING, partials=lambda y, x: (y,))
-EXP2 = Op("exp2", 1, np.exp2, "`2 ** x`", bound=_RELATIVE,
+EXP = Op("exp", 1, np.exp, "`e ** x`", instructions=2, bound="2**-21 * max(1, abs(x)) * y", partials=lambda y, x: (y,))
+EXP2 = Op("exp2", 1, np.exp2, "`2 ** x`", bound=_CLOSE,
           partials=lambda y, x: (y * math.log(2),))
-EXPM1 = Op("expm1", 1, np.expm1, "`exp(x) - 1`", instructions=10,
+EXPM1 = Op("expm1", 1, np.expm1, "`exp(x) - 1`", instructions=11,
            bound="2**-20 * max(1, x) * abs(y)", partials=lambda y, x: (y + 1,))
-LOG = Op("log", 1, np.log, "The natural logarithm", instructions=12, bound=_RELATIVE,
+LOG = Op("log", 1, np.log, "The natural logarithm", instructions=16, bound=_MIXED,
          partials=lambda y, x: (x.reciprocal(),))
-LOG2 = Op("log2", 1, np.log2, "The logarithm to base 2", instructions=12, bound=_RELATIVE,
+LOG2 = Op("log2", 1, np.log2, "The logarithm to base 2", instructions=17, bound=_MIXED,
           partials=lambda y, x: (x.reciprocal() * (1 / math.log(2)),))
-LOG10 = Op("log10", 1, np.log10, "The logarithm to base 10", instructions=12, bound=_RELATIVE,
+LOG10 = Op("log10", 1, np.log10, "The logarithm to base 10", instructions=18, bound=_MIXED,
            partials=lambda y, x: (x.reciprocal() * (1 / math.log(10)),))
-LOG1P = Op("log1p", 1, np.log1p, "`log(1 + x)`", instructions=11, bound=_RELATIVE,
+LOG1P = Op("log1p", 1, np.log1p, "`log(1 + x)`", instructions=16, bound=_MIXED,
            partials=lambda y, x: ((1 + x).reciprocal(),))
-ERF = Op("erf", 1, ref.special("erf"), "The error function", instructions=14, bound=_RELATIVE,
+ERF = Op("erf", 1, ref.special("erf"), "The error function", instructions=13, bound=_MIXED,
          partials=lambda y, x: (_ERF_SLOPE * (-x * x).exp(),))
-ERFC = Op("erfc", 1, ref.special("erfc"), "`1 - erf(x)`", instructions=17,
+ERFC = Op("erfc", 1, ref.special("erfc"), "`1 - erf(x)`", instructions=16,
           bound="2**-20 * max(1, x)**2 * y",
           partials=lambda y, x: (-_ERF_SLOPE * (-x * x).exp(),))
 
 # Circular and hyperbolic functions.
-SIN = Op("sin", 1, np.sin, "The sine", instructions=16, bound=_RELATIVE,
+SIN = Op("sin", 1, np.sin, "The sine", instructions=19, bound=_CIRCULAR,
          partials=lambda y, x: (x.cos(),))
-COS = Op("cos", 1, np.cos, "The cosine", instructions=16, bound=_RELATIVE,
+COS = Op("cos", 1, np.cos, "The cosine", instructions=21, bound=_CIRCULAR,
          partials=lambda y, x: (-x.sin(),))
-TAN = Op("tan", 1, np.tan, "The tangent", instructions=30, bound=_RELATIVE,
+TAN = Op("tan", 1, np.tan, "The tangent", instructions=40, bound="2**-20 * (abs(y) + (abs(x) >= 2**20) * (1 + y * y))",
          partials=lambda y, x: (1 + y * y,))
-ASIN = Op("asin", 1, np.arcsin, "The inverse sine", instructions=25, bound=_RELATIVE,
+ASIN = Op("asin", 1, np.arcsin, "The inverse sine", instructions=22, bound=_RELATIVE,
           aliases=("arcsin",), partials=lambda y, x: ((1 - x * x).rsqrt(),))
-ACOS = Op("acos", 1, np.arccos, "The inverse cosine", instructions=25, bound=_RELATIVE,
+ACOS = Op("acos", 1, np.arccos, "The inverse cosine", instructions=23, bound=_RELATIVE,
           aliases=("arccos",), partials=lambda y, x: (-(1 - x * x).rsqrt(),))
-ATAN = Op("atan", 1, np.arctan, "The inverse tangent", instructions=16, bound=_RELATIVE,
+ATAN = Op("atan", 1, np.arctan, "The inverse tangent", instructions=18, bound=_RELATIVE,
           aliases=("arctan",), partials=lambda y, x: ((1 + x * x).reciprocal(),))
-ATAN2 = Op("atan2", 2, np.arctan2, "The angle of the point (b, a)", instructions=35,
+ATAN2 = Op("atan2", 2, np.arctan2, "The angle of the point (b, a)", instructions=40,
            bound=_RELATIVE, aliases=("arctan2",),
            partials=lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)))
-SINH = Op("sinh", 1, np.sinh, "The hyperbolic sine", instructions=14, bound=_GROWING,
+SINH = Op("sinh", 1, np.sinh, "The hyperbolic sine", instructions=11, bound=_GROWING,
           partials=lambda y, x: (x.cosh(),))
-COSH = Op("cosh", 1, np.cosh, "The hyperbolic cosine", instructions=5, bound=_GROWING,
+COSH = Op("cosh", 1, np.cosh, "The hyperbolic cosine", instructions=4, bound=_GROWING,
           partials=lambda y, x: (x.sinh(),))
-TANH = Op("tanh", 1, np.tanh, "The hyperbolic tangent", instructions=11, bound=_RELATIVE,
+TANH = Op("tanh", 1, np.tanh, "The hyperbolic tangent", instructions=12, bound=_MIXED,
           partials=lambda y, x: (1 - y * y,))
-ASINH = Op("asinh", 1, np.arcsinh, "The inverse hyperbolic sine", instructions=30,
-           bound=_RELATIVE, aliases=("arcsinh",), partials=lambda y, x: ((1 + x * x).rsqrt(),))
-ACOSH = Op("acosh", 1, np.arccosh, "The inverse hyperbolic cosine", instructions=30,
-           bound=_RELATIVE, aliases=("arccosh",), partials=lambda y, x: ((x * x - 1).rsqrt(),))
-ATANH = Op("atanh", 1, np.arctanh, "The inverse hyperbolic tangent", instructions=18,
-           bound=_RELATIVE, aliases=("arctanh",),
+ASINH = Op("asinh", 1, np.arcsinh, "The inverse hyperbolic sine", instructions=27,
+           bound=_MIXED, aliases=("arcsinh",), partials=lambda y, x: ((1 + x * x).rsqrt(),))
+ACOSH = Op("acosh", 1, np.arccosh, "The inverse hyperbolic cosine", instructions=24,
+           bound=_MIXED, aliases=("arccosh",), partials=lambda y, x: ((x * x - 1).rsqrt(),))
+ATANH = Op("atanh", 1, np.arctanh, "The inverse hyperbolic tangent", instructions=23,
+           bound=_MIXED, aliases=("arctanh",),
            partials=lambda y, x: ((1 - x * x).reciprocal(),))
 
 # Activations.
 RELU = Op("relu", 1, lambda x: np.maximum(x, 0), "`maximum(x, 0)`", kinds=NUMBER,
           partials=lambda y, x: (~(y <= 0),))
-SIGMOID = Op("sigmoid", 1, ref.sigmoid, "`1 / (1 + exp(-x))`", instructions=4, bound=_GROWING,
+SIGMOID = Op("sigmoid", 1, ref.sigmoid, "`1 / (1 + exp(-x))`", instructions=4, bound="2**-21 * max(1, -x) * y",
              aliases=("expit",), partials=lambda y, x: (y * (1 - y),))
 SILU = Op("silu", 1, lambda x: x * ref.sigmoid(x), "`x * sigmoid(x)`", instructions=5,
           bound=_SCALED, partials=lambda y, x: (x.silu_slope(),))
@@ -197,10 +198,10 @@ GELU = Op("gelu", 1, ref.gelu, "x times the normal distribution function",
           instructions=10, bound=_SCALED, partials=lambda y, x: (x.gelu_slope(),))
 GELU_TANH = Op("gelu_tanh", 1, ref.gelu_tanh, '`gelu(x, approximate="tanh")`', instructions=7,
                bound=_SCALED, public=False, partials=lambda y, x: (x.gelu_tanh_slope(),))
-SOFTPLUS = Op("softplus", 1, ref.softplus, "`log(1 + exp(x))`", instructions=11, bound=_GROWING,
+SOFTPLUS = Op("softplus", 1, ref.softplus, "`log(1 + exp(x))`", instructions=11, bound="2**-20 * max(1, -x) * y",
               partials=lambda y, x: (x.sigmoid(),))
 LOGSIGMOID = Op("logsigmoid", 1, lambda x: -ref.softplus(-x), "`log(sigmoid(x))`",
-                cuda="-cf::softplus(-{0})", instructions=11, bound=_GROWING,
+                cuda="-cf::softplus(-{0})", instructions=11, bound="2**-20 * max(1, x) * -y",
                 partials=lambda y, x: ((-x).sigmoid(),))
 MISH = Op("mish", 1, lambda x: x * np.tanh(ref.softplus(x)), "`x * tanh(softplus(x))`",
           instructions=9, bound=_SCALED,
@@ -208,21 +209,21 @@ MISH = Op("mish", 1, lambda x: x * np.tanh(ref.softplus(x)), "`x * tanh(softplus
 
 # For backward programs, where one op is shorter than its parts.
 SILU_SLOPE = Op("silu_slope", 1, ref.silu_slope, "The derivative of `silu`", instructions=7,
-                bound="2**-20 * max(1, abs(x))", public=False)
-GELU_SLOPE = Op("gelu_slope", 1, ref.gelu_slope, "The derivative of `gelu`", instructions=14,
-                bound=_ABSOLUTE, public=False)
+                bound="2**-20", public=False)
+GELU_SLOPE = Op("gelu_slope", 1, ref.gelu_slope, "The derivative of `gelu`", instructions=12,
+                bound="2**-20", public=False)
 GELU_TANH_SLOPE = Op("gelu_tanh_slope", 1, ref.gelu_tanh_slope, "The derivative of `gelu_tanh`",
-                     instructions=12, bound="2**-20 * max(1, abs(x))", public=False)
+                     instructions=12, bound="2**-20", public=False)
 DETACH = Op("detach", 1, ref.identity, "x, with no gradient", cuda="{0}", kinds=ANY,
             instructions=0, partials=_flat)
 
 # For the planner and for dropout.
 ROUND_TF32 = Op("round_tf32", 1, ref.round_tf32, "The nearest TF32 number; finite if x is",
-                instructions=4, public=False)
+                instructions=6, public=False)
 RANDOM_KEY = Op("random_key", 2, ref.random_key, "64 random bits for a seed and a row", kinds=INT,
-                result=DType.i64, instructions=30, public=False)
+                result=DType.i64, instructions=44, public=False)
 RANDOM_UNIFORM = Op("random_uniform", 2, ref.random_uniform, "In [0, 1), for a key and a column",
-                    kinds=INT, result=DType.f32, instructions=7, public=False)
+                    kinds=INT, result=DType.f32, instructions=8, public=False)
 
 # fmt: on
 
