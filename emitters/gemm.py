@@ -68,8 +68,13 @@ def _headers(template: GemmTemplate) -> list[str]:
     tiles = "array" if template.array else "grouped" if template.grouped else "dense"
     if not template.has_tma:
         return ["multistage_sources", f"tiles_{tiles}", "multistage_kernel"]
-    scheduler = "hopper_scheduler" if tiles == "dense" else "hopper_ragged"
-    return ["hopper_sources", f"tiles_{tiles}", scheduler, "hopper_mainloop", "hopper_kernel"]
+    scheduler = ["hopper_ragged"]
+    if tiles == "dense":
+        scheduler = [
+            "hopper_stream_k" if template.stream_k else "hopper_persistent",
+            "hopper_dense",
+        ]
+    return ["hopper_sources", f"tiles_{tiles}", *scheduler, "hopper_mainloop", "hopper_kernel"]
 
 
 def _instantiation(template: GemmTemplate) -> list[str]:
@@ -84,7 +89,6 @@ def _instantiation(template: GemmTemplate) -> list[str]:
         lines += _switches(
             PINGPONG=template.schedule == "pingpong",
             CLUSTERED=template.cluster != (1, 1),
-            STREAM_K=template.stream_k,
         )
         if template.tile_n not in _COMMON_WIDTHS:
             lines.append("#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")

@@ -5,6 +5,7 @@
 
 namespace cutfuse_gemm {
 
+using TileShape = cute::Shape<cute::Int<tile_m>, cute::Int<tile_n>, cute::Int<tile_k>>;
 using ClusterShape = cute::Shape<cute::Int<cluster_m>, cute::Int<cluster_n>, cute::_1>;
 
 template <class Scheduler>

@@ -10,7 +10,6 @@
 
 namespace cutfuse_gemm {
 
-using TileShape = cute::Shape<cute::Int<tile_m>, cute::Int<tile_n>, cute::Int<tile_k>>;
 using TiledMma = decltype(cute::make_tiled_mma(
     Atom{}, cute::Layout<cute::Shape<cute::Int<tile_threads / 128>, cute::_1, cute::_1>>{}));
 

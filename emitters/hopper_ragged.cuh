@@ -47,8 +47,8 @@ class RaggedScheduler {
     return info.L_idx.k_tiles;
   }
 
-  // Looking ahead would cost a second search; the next launch is released when CTAs end instead.
-  __device__ bool is_last_tile(WorkTileInfo const&, unsigned = 1) const { return false; }
+  // This only times the release of the next launch, and looking ahead would cost a second search.
+  __device__ bool is_last_tile(WorkTileInfo const&, unsigned = 1) const { return true; }
 
   // K is never split.
   __device__ static int get_work_k_tile_start(WorkTileInfo const&) { return 0; }
