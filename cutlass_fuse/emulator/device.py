@@ -148,7 +148,7 @@ class Device:
             cluster_shape=cluster,
             shared_bytes=shared_bytes,
             parameters=_pack(kernel, parameters),
-            regions=list(self.memory.regions),
+            regions=self.memory.regions,
             dependent=dependent,
             resident_clusters=self.max_active_clusters(threads, total_shared, math.prod(cluster)),
             mode=self.mode,

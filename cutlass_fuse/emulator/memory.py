@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import threading
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import numpy as np
@@ -35,52 +34,51 @@ class Region:
         self.owner = owner
         # Widening to whole units stays within the pages of the range.
         self.origin = start - start % WIDEST_ACCESS
+
+    @functools.cached_property
+    def data(self) -> Array:
         span = round_up(self.end, WIDEST_ACCESS) - self.origin
-        self.bytes = np.frombuffer((ctypes.c_char * span).from_address(self.origin), np.uint8)
+        return np.frombuffer((ctypes.c_char * span).from_address(self.origin), np.uint8)
 
     @classmethod
-    def holding(cls, data: bytes, writable: bool) -> Region:
+    def holding(cls, content: bytes, writable: bool) -> Region:
         alignment = 256
-        owner = np.zeros(len(data) + 2 * alignment, np.uint8)
-        region = cls(round_up(owner.ctypes.data, alignment), len(data), writable, owner)
-        region.bytes[: len(data)] = np.frombuffer(data, np.uint8)
+        owner = np.zeros(len(content) + 2 * alignment, np.uint8)
+        region = cls(round_up(owner.ctypes.data, alignment), len(content), writable, owner)
+        region.data[: len(content)] = np.frombuffer(content, np.uint8)
         return region
 
     def span(self, address: int, nbytes: int) -> Array:
-        return self.bytes[address - self.origin : address - self.origin + nbytes]
+        return self.data[address - self.origin : address - self.origin + nbytes]
 
 
 class AddressSpace:
     """The mapped ranges. They may overlap, and one mapped twice must be unmapped twice."""
 
     def __init__(self) -> None:
-        # Replaced whole on every change, so a running launch keeps the ranges it started with.
-        self.regions: tuple[Region, ...] = ()
-        self._lock = threading.Lock()
+        # Other threads and finalisers change this too, so each change is one list operation.
+        self._ranges: list[tuple[int, int, bool]] = []
+
+    @property
+    def regions(self) -> list[Region]:
+        return [Region(*mapped) for mapped in set(self._ranges)]
 
     def map(self, address: int, nbytes: int, writable: bool) -> None:
         if nbytes < 0 or (nbytes and address < WIDEST_ACCESS):
             raise InvalidArgumentError(f"cannot map {nbytes} bytes at {address:#x}")
         if nbytes:
-            with self._lock:
-                self.regions += (Region(address, nbytes, writable),)
+            self._ranges.append((address, nbytes, writable))
 
     def unmap(self, address: int, nbytes: int, writable: bool) -> None:
-        if not nbytes:
-            return
-        with self._lock:
-            for index, region in enumerate(self.regions):
-                if (region.start, region.end - address, region.writable) == (
-                    address, nbytes, writable,
-                ):  # fmt: skip
-                    self.regions = self.regions[:index] + self.regions[index + 1 :]
-                    return
-        raise InvalidArgumentError(f"{nbytes} bytes at {address:#x} are not mapped")
+        try:
+            if nbytes:
+                self._ranges.remove((address, nbytes, writable))
+        except ValueError:
+            raise InvalidArgumentError(f"{nbytes} bytes at {address:#x} are not mapped") from None
 
 
-def find_region(regions: Iterable[Region], address: int, nbytes: int, writing: bool) -> Region:
+def find_region(regions: list[Region], address: int, nbytes: int, writing: bool) -> Region:
     """A region that holds the whole access and allows it."""
-    regions = tuple(regions)
     for region in regions:
         if region.start <= address <= region.end - nbytes and (region.writable or not writing):
             return region

@@ -69,7 +69,7 @@ def locate(
         region = global_region(team, low, size, writing)
         end = region.end - size + 1
         if high < end:
-            units = region.bytes.view(UNITS[size])
+            units = region.data.view(UNITS[size])
             return [Part(slice(None), units, (addresses - region.origin) // size)]
     # The lanes reach into more than one memory.
     space = "" if space == "shared" else space
