@@ -49,7 +49,7 @@ def check_extent(what: str, extent: int) -> int:
 def check_bytes(name: str, spec: TensorSpec) -> TensorSpec:
     if spec.nbytes > MAX_TENSOR_BYTES:
         raise FusionError(
-            f"{name} ({describe(spec)}) would take {spec.nbytes / 2**40:.3g} TiB; the limit is 1 TiB"
+            f"{name} ({describe(spec)}) takes {spec.nbytes / 2**40:.3g} TiB; the limit is 1 TiB"
         )
     return spec
 

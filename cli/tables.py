@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from decimal import Decimal
+from difflib import get_close_matches
 from pathlib import Path
 
 from cutlass_fuse.cli.operands import check_extent
@@ -101,7 +102,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _columns(cells: list[str]) -> list[str]:
-    names = [re.sub(r"[\s-]+", "_", cell.strip().lstrip("# ").lower()) for cell in cells]
+    names = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
     return [_ALIASES.get(name, name) for name in names]
 
 
@@ -109,7 +110,11 @@ def _find_header(path: Path, text: str, required: Collection[str]) -> tuple[str,
     """The delimiter, the number of the header's line, and its columns."""
     for number, line in enumerate(_lines(text)[:_HEADER_SEARCH_ROWS], start=1):
         for delimiter in _DELIMITERS:
-            header = _columns(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            # `numpy.savetxt` writes its header as a comment.
+            cells = csv.reader(
+                [line.removeprefix("# ")], delimiter=delimiter, skipinitialspace=True
+            )
+            header = _columns(next(cells))
             # Any title falls into words at its spaces, so there every word must be a column.
             is_title = delimiter == " " and not set(header) <= {*_COLUMNS, ""}
             if set(required) <= set(header) and not is_title:
@@ -120,8 +125,6 @@ def _find_header(path: Path, text: str, required: Collection[str]) -> tuple[str,
 
 def _check_header(place: str, header: list[str]) -> None:
     """Other columns are the user's notes, unless one looks like a misspelling of ours."""
-    from difflib import get_close_matches
-
     for name in header:
         if name in _COLUMNS:
             if header.count(name) > 1:

@@ -12,10 +12,20 @@ from typing import Any
 import cutlass_fuse as cf
 from cutlass_fuse import profiles
 from cutlass_fuse.cli.epilogues import BUILTINS
-from cutlass_fuse.cli.operands import Argument, Operand, Operands, describe, parse_operands
+from cutlass_fuse.cli.operands import (
+    Argument,
+    Operand,
+    Operands,
+    check_bytes,
+    describe,
+    parse_operands,
+)
 from cutlass_fuse.cli.tables import Row, read_table
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
+from cutlass_fuse.runtime.device import Device
+from cutlass_fuse.runtime.problem import Problem
+from cutlass_fuse.specs import TensorSpec
 
 MAX_WORKLOADS = 10_000
 SUITE_FOLDER = Path(profiles.__file__).with_name("suites")
@@ -62,10 +72,21 @@ class Workload:
             words.append(f"split_k={self.split_k}")
         return " ".join(words)
 
-    def fused(self) -> "cf.FusedFunction":
-        if self.split_k is None and isinstance(self.function, cf.FusedFunction):
-            return self.function
-        return cf.fuse(self.function, split_k=self.split_k)
+    def problem(
+        self, arguments: Sequence[Argument] | None = None, device: Device | None = None
+    ) -> Problem:
+        """The traced call, or the same with other arguments. `device` brings its tuned configs."""
+        arguments = self.arguments if arguments is None else arguments
+        forced: dict[str, Any] = {} if self.split_k is None else {"split_k": self.split_k}
+        try:
+            bound = cf.fuse(self.function, **forced).bind(tuple(arguments), {})
+        except FusionError:
+            raise
+        except Exception as error:  # The user's own function may raise anything.
+            raise FusionError(f"{self.epilogue} raised {type(error).__name__}: {error}") from error
+        for value in bound.trace.fusion.outputs:
+            check_bytes("the result", TensorSpec(value.shape, value.dtype))
+        return bound.runner.problem(bound.operands, device)
 
     def resized(self, sizes: Mapping[str, int | None]) -> "Workload":
         """With those of `sizes` that are given, each of which some operand must use."""
@@ -176,10 +197,12 @@ def load_shapes(workload: Workload, path: Path) -> list[Workload]:
     return workloads
 
 
-def load_suite(suite: str, functions: Mapping[str, Any] | None = None) -> list[Workload]:
+def load_suite(
+    suite: str, functions: Mapping[str, Any] | None = None, dtype: DType = DType.bf16
+) -> list[Workload]:
     """`suite` is one of `SUITES`, "all", or the path of a CSV file."""
     if suite.lower() == "all":
-        return [workload for name in SUITES for workload in load_suite(name)]
+        return [workload for name in SUITES for workload in load_suite(name, dtype=dtype)]
     path = SUITE_FOLDER / f"{suite.lower()}.csv" if suite.lower() in SUITES else Path(suite)
     if not path.exists():
         raise FusionError(
@@ -192,5 +215,5 @@ def load_suite(suite: str, functions: Mapping[str, Any] | None = None) -> list[W
         with _blaming(row):
             words = row.cells.get("operands", "").split()
             workload = make_workload(row.cells["epilogue"], words, functions or {})
-            workloads.append(_apply_row(workload, row))
+            workloads.append(_apply_row(replace(workload, dtype=dtype), row))
     return workloads

@@ -1,7 +1,7 @@
 """Tuned configs on disk.
 
-Each winner is one small JSON file, named by its key and put in place by a rename. So a look-up reads
-one file, processes need no lock, and two stores merge by copying one folder over the other.
+Each winner is one small JSON file, named by its key and put in place by a rename. So a look-up
+reads one file, processes need no lock, and two stores merge by copying one folder over the other.
 """
 
 import hashlib
@@ -71,7 +71,8 @@ def key_for(
     if mode is None:
         unbatched = GemmUniversalMode.Array if product.in_array else GemmUniversalMode.Gemm
         mode = GemmUniversalMode.Batched if product.batch > 1 else unbatched
-    size = product.size._replace(m=m_bucket(product.size.m))
+    # The items of an Array share one launch only while they share a config, whatever their M.
+    size = product.size._replace(m=0 if product.in_array else m_bucket(product.size.m))
     return Key(gpu, fingerprint, mode, size, product.batch, split_k)
 
 

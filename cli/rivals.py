@@ -1,0 +1,105 @@
+"""The same work in PyTorch, cuBLAS and QuACK, as graphs for the tuner's timing loop."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from importlib import metadata
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
+
+from cutlass_fuse.cli.records import CUBLAS
+from cutlass_fuse.cli.workloads import Workload
+from cutlass_fuse.specs import TensorSpec
+from cutlass_fuse.tuning.data import span
+from cutlass_fuse.tuning.race import Contestant
+from cutlass_fuse.tuning.tuner import Tuner
+
+NAMES = {"eager": "torch eager", "compile": "torch.compile", "cublas": CUBLAS, "quack": "QuACK"}
+
+
+class Unavailable(Exception):
+    """Why a rival takes no part."""
+
+
+def versions(options: Sequence[str]) -> dict[str, str]:
+    names = ("torch", "quack-kernels") if options else ()
+    return {name: each.version for name in names for each in metadata.distributions(name=name)}
+
+
+def _tensor(spec: TensorSpec, address: int, device: str) -> Any:
+    """Scratch memory as a torch tensor, so that all contestants read the same buffers."""
+    import torch
+
+    nbytes = span(spec) * spec.dtype.itemsize
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    return raw.view(getattr(torch, spec.dtype.long_name)).as_strided(spec.shape, spec.strides)
+
+
+def _argument_sets(workload: Workload, tuner: Tuner, device: str) -> list[list[Any]]:
+    """The function's arguments in each set of scratch buffers."""
+    scratch, arguments = tuner.scratch, workload.arguments
+    slots = [slot for slot, spec in enumerate(scratch.problem.inputs) if spec is not None]
+    tensors = [place for place, each in enumerate(arguments) if isinstance(each, TensorSpec)]
+    sets = []
+    for turn in range(scratch.sets):
+        values, call = scratch.values(turn), list[Any](arguments)
+        for place, slot in zip(tensors, slots, strict=False):  # Captured tensors come last.
+            call[place] = _tensor(call[place], values[slot], device)
+        sets.append(call)
+    return sets
+
+
+def _capture(call: Callable[[int], object], tuner: Tuner, stream: Any) -> Any:
+    import torch
+
+    for turn in range(2):  # Compiling, autotuning and cuBLAS's set-up cannot be captured.
+        call(turn)
+    stream.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        # Results that stay alive for a turn through the buffers rotate past L2, as ours do.
+        deque(map(call, range(tuner.calls)), maxlen=tuner.scratch.sets - 1)
+    return graph
+
+
+def contestant(option: str, workload: Workload, tuner: Tuner, stack: ExitStack) -> Contestant:
+    for module in ("torch", "quack") if option == "quack" else ("torch",):
+        if find_spec(module) is None:
+            raise Unavailable(f"{module} is not installed")
+    import torch
+
+    from cutlass_fuse.cli import rival_forms
+
+    if not torch.cuda.is_available():
+        raise Unavailable("this torch has no CUDA")
+    device = f"cuda:{tuner.device.ordinal}"
+    stream = torch.cuda.ExternalStream(tuner.stream, device)  # type: ignore[no-untyped-call]
+    try:
+        with torch.cuda.stream(stream), torch.no_grad():
+            if option == "cublas":
+                calls = [
+                    rival_forms.bare_products(tuner.scratch.problem, device)
+                    for _ in range(tuner.scratch.sets)
+                ]
+            else:
+                calls = rival_forms.calls(option, workload, _argument_sets(workload, tuner, device))
+            graph = _capture(lambda turn: calls[turn % len(calls)](), tuner, stream)
+    except Exception as error:  # Whatever another library raises only takes it out of the race.
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise Unavailable(reason or type(error).__name__) from error
+
+    def replay() -> None:
+        with torch.cuda.stream(stream):
+            graph.replay()
+
+    def release() -> None:
+        """A graph does not keep the tensors that it reads alive, so this holds them until now."""
+        stream.synchronize()
+        graph.reset()
+        calls.clear()
+        torch.cuda.empty_cache()
+
+    stack.callback(release)
+    return Contestant(replay, tuner.calls)

@@ -1,0 +1,80 @@
+"""`cutfuse profile`, from its options to its exit status."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from cutlass_fuse.cli import output, progress
+from cutlass_fuse.cli.profiler import Profiler
+from cutlass_fuse.cli.ranks import Rank
+from cutlass_fuse.cli.records import Run
+from cutlass_fuse.cli.workloads import Workload
+from cutlass_fuse.gemm.target import Target, target_for
+from cutlass_fuse.runtime.placement import DEFAULT_ARCH
+from cutlass_fuse.tuning import store
+
+if TYPE_CHECKING:
+    from cutlass_fuse.runtime.driver import CudaDevice
+
+INTERRUPTED = 130  # as shells report SIGINT
+
+
+def find_gpu(
+    arch: str | None, ordinal: int, wanted: bool
+) -> tuple["CudaDevice | None", Target, str]:
+    """The GPU if there is one of `arch`, what to plan for, and if there is none, why."""
+    target = target_for(arch or DEFAULT_ARCH)
+    if not wanted:
+        return None, target, "as asked"
+    from cutlass_fuse.runtime import driver
+
+    if reason := driver.unavailable_reason():
+        return None, target, reason
+    device = driver.gpu(ordinal)
+    if arch is not None and device.target.arch != target.arch:
+        return None, target, f"{device.name} is {device.target.arch}"
+    return device, device.target, ""
+
+
+def profile_all(
+    profiler: Profiler,
+    workloads: Sequence[Workload],
+    rank: Rank,
+    save: Callable[[Run], None],
+    heading: str,
+    brief: bool,
+) -> int:
+    """Prints each result as it comes. Whatever is finished is saved, even after Ctrl-C."""
+    share = rank.share(workloads)
+    profiler.prepare(share)
+    run = profiler.start()
+    progress.clear()
+    if rank.number == 0:
+        click.echo(heading + "\n")
+    try:
+        for workload in share:
+            result = profiler.profile(workload)
+            run.results.append(result)
+            progress.clear()
+            if result.failed or not brief:
+                click.echo(output.details(run, result))
+    except KeyboardInterrupt:
+        run.interrupted = True
+    progress.clear()
+    # An interrupted rank waits for the others: torchrun passes Ctrl-C on to them all.
+    merged = rank.gather(run, [workload.name for workload in workloads])
+    if merged is None:
+        return 0  # torchrun would stop rank 0, which still has the results to write.
+    if merged.results:
+        save(merged)
+    if brief or len(merged.results) > 1:
+        click.echo(output.summary(merged))
+    if merged.copy_bandwidth:
+        click.echo(f"A plain copy moves {merged.copy_bandwidth / 1e9:.0f} GB/s.")
+    if merged.gpu and not profiler.configs:
+        click.echo(f"Later calls use these winners, from {store.directory()}.")
+    if merged.interrupted:
+        click.echo(f"Interrupted: {len(merged.results)} of {len(workloads)} finished.", err=True)
+        return INTERRUPTED
+    return int(any(result.failed for result in merged.results))
