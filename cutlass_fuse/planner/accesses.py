@@ -16,15 +16,17 @@ class Loop:
 
     stores: list[program.Store]
     partials: list[program.Partial] = field(default_factory=list)
+    row_stores: list[program.Store] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        results: list[Val] = [value for store in self.stores for value in store.values]
+        self.all_stores = self.stores + self.row_stores
+        results: list[Val] = [value for store in self.all_stores for value in store.values]
         self.exprs: list[Expr] = exprs_for(results + [each.value for each in self.partials])
         self.loads = [expr for expr in self.exprs if isinstance(expr, program.Load)]
 
     def reads_only_where_it_writes(self, source: Buffer, target: Buffer) -> bool:
         """Whether an element of `source` is read only by the thread that writes it in `target`."""
-        stores = [store for store in self.stores if store.buffer is target]
+        stores = [store for store in self.stores or self.row_stores if store.buffer is target]
         folds = [expr.output for expr in self.exprs if isinstance(expr, program.Fold)]
         return (
             len(stores) == 1
@@ -53,13 +55,15 @@ class Accesses:
             if product.offsets is not None:
                 _count(self.operands, product.offsets.buffer, product.batch)
         else:
-            self.loops = [Loop(each.stores + each.row_stores) for each in step.passes + step.tail]
+            self.loops = [
+                Loop(each.stores, [], each.row_stores) for each in step.passes + step.tail
+            ]
         self.read = dict(self.operands)
         self.written: dict[Buffer, int] = {}
         for loop in self.loops:
             for load in loop.loads:
                 _count(self.read, load.buffer, _elements(load.address))
-            for store in loop.stores:
+            for store in loop.all_stores:
                 _count(self.written, store.buffer, _elements(store.address) * len(store.values))
             for partial in loop.partials:
                 for buffer in partial.fields:

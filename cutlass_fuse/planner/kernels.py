@@ -7,7 +7,7 @@ from functools import cached_property
 from cutlass_fuse import compiler
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.emitters.gemm import gemm_source
-from cutlass_fuse.emitters.sweep import SweepCode, emit_sweep
+from cutlass_fuse.emitters.sweep import SweepCode, emit_sweep_array
 from cutlass_fuse.emitters.visitor import Visitor, emit_visitor
 from cutlass_fuse.gemm.array import array_launch, table_bytes
 from cutlass_fuse.gemm.candidates import candidates
@@ -91,15 +91,17 @@ class Kernel(abc.ABC):
 class SweepKernel(Kernel):
     """A kernel without a product."""
 
-    def __init__(self, sweep: program.Sweep, target: Target) -> None:
-        super().__init__("pass", [sweep], target)
-        self.sweep = sweep
-        if sweep.counter is not None:
-            self.scratch.append(sweep.counter)
+    def __init__(self, sweeps: Sequence[program.Sweep], target: Target) -> None:
+        super().__init__("pass", sweeps, target)
+        self.sweeps = sweeps
+        self.scratch = [sweep.counter for sweep in sweeps if sweep.counter is not None]
+        if len(sweeps) > 1:
+            self.scratch += [table for table, _ in self._code.launch.uploads]
 
     @cached_property
     def _code(self) -> SweepCode:
-        return emit_sweep(self.sweep, self.target)
+        (code,) = emit_sweep_array(self.sweeps, self.target)
+        return code
 
     @property
     def source(self) -> str:

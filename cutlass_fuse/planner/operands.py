@@ -27,8 +27,8 @@ class Operands:
 
 def _through_views(value: Val, place: Place) -> Iterator[Element]:
     yield value, place
-    while isinstance(value.definition, nodes.ViewOp):
-        value, place = value.operands[0], source_place(value.definition, place)
+    while isinstance(view := value.definition, nodes.ViewOp):
+        value, place = view.inputs[0], source_place(view, place)
         yield value, place
 
 

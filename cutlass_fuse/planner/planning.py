@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from cutlass_fuse.emitters.sweep import emit_sweep
 from cutlass_fuse.emitters.visitor import Visitor, emit_visitor
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.problem import GemmUniversalMode
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.ir.nodes import Fusion
+from cutlass_fuse.ir.program import Sweep
 from cutlass_fuse.planner.kernels import GemmKernel, Kernel, SweepKernel
 from cutlass_fuse.planner.notes import Notes
 from cutlass_fuse.planner.options import Options
@@ -32,7 +34,8 @@ def plan_fusion(
     notes = Notes()
     outputs = outputs or _contiguous(fusion)
     steps = Scheduler(target, options, notes).schedule(fusion, inputs, outputs)
-    return Plan([fusion], _kernels(steps, target, options), outputs, target, notes)
+    kernels = [_kernel(step, target, options) for step in steps]
+    return Plan([fusion], kernels, outputs, target, notes)
 
 
 def plan_array(items: Sequence[Item], target: Target, options: Options = _DEFAULT_OPTIONS) -> Plan:
@@ -59,7 +62,7 @@ def plan_array(items: Sequence[Item], target: Target, options: Options = _DEFAUL
             is_product = isinstance(step, GemmStep)
             stages.setdefault((products, is_product, 0 if is_product else passes), []).append(step)
             products, passes = (products + 1, 0) if is_product else (products, passes + 1)
-    kernels = [k for key in sorted(stages) for k in _kernels(stages[key], target, options)]
+    kernels = [k for key in sorted(stages) for k in _shared_kernels(stages[key], target, options)]
     return Plan([item[0] for item in items], kernels, all_outputs, target, notes)
 
 
@@ -67,20 +70,28 @@ def _contiguous(fusion: Fusion) -> list[TensorSpec]:
     return [TensorSpec(value.shape, value.dtype) for value in fusion.outputs]
 
 
-def _kernels(steps: Sequence[Step], target: Target, options: Options) -> list[Kernel]:
-    """A kernel for each step; `Array` items that run the same code share one."""
+def _kernel(step: Step, target: Target, options: Options) -> Kernel:
+    if isinstance(step, GemmStep):
+        return GemmKernel([step], target, options)
+    return SweepKernel([step], target)
+
+
+def _shared_kernels(steps: Sequence[Step], target: Target, options: Options) -> list[Kernel]:
+    """Independent steps of several items. Those that run the same code share a launch."""
     kernels: list[Kernel] = []
-    shared: dict[object, list[tuple[GemmStep, Visitor]]] = {}
+    sweeps: dict[str, list[Sweep]] = {}
+    gemms: dict[object, list[tuple[GemmStep, Visitor]]] = {}
     for step in steps:
-        if not isinstance(step, GemmStep):
-            kernels.append(SweepKernel(step, target))
+        if isinstance(step, Sweep):
+            sweeps.setdefault(emit_sweep(step, target).source, []).append(step)
         elif step.template.array:
             visitor = emit_visitor(step.epilogue, step.template)
             key = step.template, step.config, visitor.source
-            shared.setdefault(key, []).append((step, visitor))
+            gemms.setdefault(key, []).append((step, visitor))
         else:
-            kernels.append(GemmKernel([step], target, options))
-    for group in shared.values():
+            kernels.append(_kernel(step, target, options))
+    kernels += [SweepKernel(group, target) for group in sweeps.values()]
+    for group in gemms.values():
         members, visitors = zip(*group, strict=True)
         kernels.append(GemmKernel(members, target, options, visitors))
     return kernels

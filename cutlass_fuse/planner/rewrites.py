@@ -25,7 +25,7 @@ def prepare(fusion: Fusion, target: Target, notes: Notes) -> IrBuilder:
             raise FusionError(
                 "kernels do not compute in float64",
                 hint="pass float32 or narrower tensors",
-                location=value.definition and value.definition.location,
+                location=value.definition.location if value.definition else None,
             )
     if any(isinstance(expr, nodes.SliceOp) for expr in fusion.exprs):
         fusion = _SliceHoister(fusion).cloner.clone_fusion(fusion)
