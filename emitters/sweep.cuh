@@ -47,19 +47,20 @@ struct Team {
   // Merges the members' reducers in a fixed order, and gives them all the same bits. The whole
   // block must call it.
   template <class Reducer> CUTFUSE_INLINE Reducer merge(Reducer reducer) const {
+    using Words = Packed<int, sizeof(Reducer) / 4>;
     if (size == 1) return reducer;
     const unsigned span = size * spacing, leader = threadIdx.x - member * spacing;
 #pragma unroll 1
     for (unsigned distance = spacing; distance < min(span, 32u); distance *= 2)
       reducer.merge(shuffle(reducer, distance));
     if (span <= 32) {
-      auto packed = same_bits<Words<Reducer>>(reducer);
+      auto packed = same_bits<Words>(reducer);
 #pragma unroll
       for (unsigned& word : packed.words) word = __shfl_sync(~0u, word, leader % 32);
       return same_bits<Reducer>(packed);
     }
-    __shared__ Words<Reducer> exchange[sweep_threads];
-    exchange[threadIdx.x] = same_bits<Words<Reducer>>(reducer);
+    __shared__ Words exchange[sweep_threads];
+    exchange[threadIdx.x] = same_bits<Words>(reducer);
     __syncthreads();
     reducer = same_bits<Reducer>(exchange[leader]);
     const unsigned hop = max(spacing, 32u);
