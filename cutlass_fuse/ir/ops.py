@@ -32,8 +32,8 @@ def _share(a: Any, b: Any) -> Any:
     return 0.5 * (a - b).sign() + 0.5
 
 
-def _predicate(name: str, reference: np.ufunc, cuda: str, *aliases: str) -> Op:
-    doc = f"`{cuda.format('a', 'b')}`"
+def _predicate(name: str, reference: np.ufunc, cuda: str, *aliases: str, doc: str = "") -> Op:
+    doc = doc or f"`{cuda.format('a', 'b')}`"
     return Op(
         name, reference.nin, reference, doc,
         cuda=cuda, kinds=ANY, result=DType.bool, aliases=aliases,
@@ -113,10 +113,10 @@ LT = _predicate("lt", np.less, "{0} < {1}", "less")
 LE = _predicate("le", np.less_equal, "{0} <= {1}", "less_equal")
 GT = _predicate("gt", np.greater, "{0} > {1}", "greater")
 GE = _predicate("ge", np.greater_equal, "{0} >= {1}", "greater_equal")
-LOGICAL_AND = _predicate("logical_and", np.logical_and, "{0} && {1}")
-LOGICAL_OR = _predicate("logical_or", np.logical_or, "{0} || {1}")
-LOGICAL_XOR = _predicate("logical_xor", np.logical_xor, "!{0} != !{1}")
-LOGICAL_NOT = _predicate("logical_not", np.logical_not, "!{0}")
+LOGICAL_AND = _predicate("logical_and", np.logical_and, "{0} && {1}", doc="Both are nonzero")
+LOGICAL_OR = _predicate("logical_or", np.logical_or, "{0} || {1}", doc="Either is nonzero")
+LOGICAL_XOR = _predicate("logical_xor", np.logical_xor, "!{0} != !{1}", doc="Just one is nonzero")
+LOGICAL_NOT = _predicate("logical_not", np.logical_not, "!{0}", doc="Whether x is zero")
 ISNAN = Op("isnan", 1, np.isnan, "Whether x is NaN", kinds=ANY, result=DType.bool)
 ISINF = Op("isinf", 1, np.isinf, "Whether x is infinite", kinds=ANY, result=DType.bool)
 ISFINITE = Op("isfinite", 1, np.isfinite, "Whether x is finite", kinds=ANY, result=DType.bool)
