@@ -1,0 +1,307 @@
+"""Shapes, views and joins."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass_fuse.dtypes import DType
+from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend.library.arguments import axes_of, axis_of, integer, integers
+from cutlass_fuse.frontend.numbers import is_number
+from cutlass_fuse.frontend.operation import operation
+from cutlass_fuse.frontend.promotion import as_traced, common_shape, held, result_type
+from cutlass_fuse.frontend.tracer import current
+from cutlass_fuse.frontend.values import Traced
+
+
+@operation(function=False)
+def size(input: Traced, dim: Any = None) -> Any:
+    return input.shape if dim is None else input.shape[axis_of(dim, input.ndim)]
+
+
+@operation("dim", "ndimension", function=False)
+def dim(input: Traced) -> int:
+    return input.ndim
+
+
+@operation("numel", "nelement")
+def numel(input: Traced) -> int:
+    return input.shape.numel()
+
+
+@operation()
+def is_floating_point(input: Traced) -> bool:
+    return input.element.kind == "float"
+
+
+@operation(function=False)
+def element_size(input: Traced) -> int:
+    return input.element.itemsize
+
+
+@operation(function=False)
+def contiguous(input: Traced, memory_format: Any = None) -> Traced:
+    return input.viewed_as(input.value, exact=False)
+
+
+def _reshaped(input: Traced, sizes: Sequence[int], exact: bool) -> Traced:
+    total, known = input.value.numel, math.prod(size for size in sizes if size != -1)
+    shape = tuple(total // known if size == -1 and known else size for size in sizes)
+    if sizes.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != total:
+        raise FusionError(
+            f"cannot reshape {input.extents} to {tuple(sizes)}",
+            hint=f"the sizes must multiply to {total}, and one at most may be -1",
+        )
+    return input.viewed_as(current().builder.reshape(input.value, shape), exact)
+
+
+@operation()
+def reshape(input: Traced, *sizes: Any, shape: Any = None) -> Traced:
+    return _reshaped(input, integers(sizes if shape is None else shape), exact=False)
+
+
+@operation(function=False)
+def view(input: Traced, *sizes: Any, size: Any = None) -> Traced:
+    if sizes and not (is_number(sizes[0]) or isinstance(sizes[0], Sequence | Traced)):
+        raise FusionError("`view` cannot reinterpret bits as another dtype", "convert with `.to`")
+    return _reshaped(input, integers(sizes if size is None else size), exact=True)
+
+
+@operation(function=False)
+def reshape_as(input: Traced, other: Traced) -> Traced:
+    return reshape(input, other.extents)
+
+
+@operation(function=False)
+def view_as(input: Traced, other: Traced) -> Traced:
+    return view(input, other.extents)
+
+
+@operation("flatten", "ravel")
+def flatten(input: Traced, start_dim: Any = 0, end_dim: Any = -1) -> Traced:
+    first, last = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim)
+    if first > last:
+        raise FusionError(f"`flatten` cannot start at axis {first} and end at axis {last}")
+    shape = input.extents
+    return reshape(input, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+@operation()
+def unflatten(input: Traced, dim: Any, sizes: Any) -> Traced:
+    axis, shape, parts = axis_of(dim, input.ndim), input.extents, integers(sizes)
+    if known := -math.prod(parts) * (parts.count(-1) == 1):  # Other axes may be empty.
+        parts = tuple(shape[axis] // known if part == -1 else part for part in parts)
+    return view(input, (*shape[:axis], *parts, *shape[axis + 1 :]))
+
+
+@operation()
+def squeeze(input: Traced, *dims: Any, dim: Any = None) -> Traced:
+    chosen = dims if dim is None else dim
+    axes = range(input.ndim) if chosen == () else axes_of(chosen, input.ndim)
+    units = [axis for axis in axes if input.extents[axis] == 1]
+    return input.viewed_as(current().builder.squeeze(input.value, units))
+
+
+@operation()
+def unsqueeze(input: Traced, dim: Any) -> Traced:
+    return input.viewed_as(current().builder.broadcast(input.value, [axis_of(dim, input.ndim + 1)]))
+
+
+@operation()
+def permute(input: Traced, *order: Any, dims: Any = None) -> Traced:
+    axes = axes_of(order if dims is None else dims, input.ndim)
+    if len(axes) != input.ndim:
+        raise FusionError(f"{axes} does not permute the axes of {input.extents}", "name each once")
+    return input.viewed_as(current().builder.permute(input.value, axes))
+
+
+@operation("transpose", "swapaxes", "swapdims")
+def transpose(input: Traced, dim0: Any, dim1: Any) -> Traced:
+    a, b = axis_of(dim0, input.ndim), axis_of(dim1, input.ndim)
+    return permute(input, [{a: b, b: a}.get(axis, axis) for axis in range(input.ndim)])
+
+
+@operation()
+def t(input: Traced) -> Traced:
+    if input.ndim > 2:
+        raise FusionError(f"`t` takes at most two axes, not {input.extents}", "use `.mT`")
+    return transpose(input, 0, -1)
+
+
+@operation("movedim", "moveaxis")
+def movedim(input: Traced, source: Any, destination: Any) -> Traced:
+    sources, destinations = axes_of(source, input.ndim), axes_of(destination, input.ndim)
+    if len(sources) != len(destinations):
+        raise FusionError(f"cannot move axes {sources} to {destinations}", "give as many of each")
+    order = [axis for axis in range(input.ndim) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(position, axis)
+    return permute(input, order)
+
+
+@operation("broadcast_to", "expand")
+def expand(input: Traced, *sizes: Any, size: Any = None) -> Traced:
+    wanted = integers(sizes if size is None else size)
+    old = (-1,) * (len(wanted) - input.ndim) + input.extents
+    shape = tuple(have if want == -1 else want for have, want in zip(old, wanted, strict=False))
+    fits = all(new >= 0 and have in (-1, 1, new) for have, new in zip(old, shape, strict=False))
+    if len(wanted) < input.ndim or not fits:
+        raise FusionError(
+            f"cannot expand {input.extents} to {wanted}", hint="only axes of size 1 can grow"
+        )
+    return input.viewed_as(current().builder.expand(input.value, shape))
+
+
+@operation(function=False)
+def expand_as(input: Traced, other: Traced) -> Traced:
+    return expand(input, other.extents)
+
+
+@operation(method=False)
+def broadcast_tensors(*tensors: Traced) -> tuple[Traced, ...]:
+    shape = common_shape([tensor.value for tensor in tensors])
+    return tuple(expand(tensor, shape) for tensor in tensors)
+
+
+def sliced(input: Traced, axis: int, start: int, stop: int, step: int = 1) -> Traced:
+    return input.viewed_as(
+        current().builder.slice(input.value, axis, start, max(start, stop), step)
+    )
+
+
+@operation()
+def narrow(input: Traced, dim: Any, start: Any, length: Any) -> Traced:
+    axis, first, count = axis_of(dim, input.ndim), integer(start), integer(length)
+    extent = input.extents[axis]
+    first += extent * (first < 0)
+    if not 0 <= first <= first + count <= extent:
+        raise FusionError(f"axis {axis} of {input.extents} has no {count} elements from {start} on")
+    return sliced(input, axis, first, first + count)
+
+
+@operation()
+def select(input: Traced, dim: Any, index: Any) -> Traced:
+    axis, position = axis_of(dim, input.ndim), integer(index)
+    if input.ndim == 0 or not -input.extents[axis] <= position < input.extents[axis]:
+        raise FusionError(f"index {position} is out of range for axis {axis} of {input.extents}")
+    return squeeze(narrow(input, axis, position, 1), axis)
+
+
+@operation("split", "split_with_sizes")
+def split(
+    input: Traced, split_size_or_sections: Any = None, dim: Any = 0, *, split_size: Any = None
+) -> tuple[Traced, ...]:
+    axis = axis_of(dim, input.ndim)
+    extent = input.extents[axis]
+    wanted = split_size if split_size_or_sections is None else split_size_or_sections
+    sizes = integers(wanted)
+    if not isinstance(wanted, Sequence) and sizes[0] > 0:
+        sizes = tuple(min(sizes[0], extent - start) for start in range(0, extent or 1, sizes[0]))
+    if sum(sizes) != extent or min(sizes) < 0:
+        raise FusionError(
+            f"cannot split axis {axis} of {input.extents} into {sizes}",
+            hint=f"the sizes must add up to {extent}",
+        )
+    return _cut(input, axis, [0, *itertools.accumulate(sizes)])
+
+
+def _cut(input: Traced, axis: int, bounds: Sequence[int]) -> tuple[Traced, ...]:
+    parts = []
+    for start, stop in itertools.pairwise(bounds):
+        parts.append(sliced(input, axis, start, stop))
+        current().check_size()
+    return tuple(parts)
+
+
+def _count(parts: Any) -> int:
+    if integer(parts) < 1:
+        raise FusionError(f"cannot cut a tensor into {parts} parts")
+    return integer(parts)
+
+
+@operation()
+def chunk(input: Traced, chunks: Any, dim: Any = 0) -> tuple[Traced, ...]:
+    extent, count = input.extents[axis_of(dim, input.ndim)], _count(chunks)
+    return split(input, -(-extent // count) or [0] * count, dim)
+
+
+@operation()
+def tensor_split(input: Traced, indices_or_sections: Any, dim: Any = 0) -> tuple[Traced, ...]:
+    axis = axis_of(dim, input.ndim)
+    extent = input.extents[axis]
+    if isinstance(indices_or_sections, Sequence):
+        inner = [slice(index).indices(extent)[1] for index in integers(indices_or_sections)]
+    else:
+        count = _count(indices_or_sections)
+        inner = [i * (extent // count) + min(i, extent % count) for i in range(1, count)]
+    return _cut(input, axis, [0, *inner, extent])
+
+
+@operation()
+def unbind(input: Traced, dim: Any = 0) -> tuple[Traced, ...]:
+    axis = axis_of(dim, input.ndim)
+    return tuple(squeeze(part, axis) for part in _cut(input, axis, range(input.extents[axis] + 1)))
+
+
+def _parts(tensors: Any) -> list[Traced]:
+    if not isinstance(tensors, Sequence) or not tensors:
+        raise FusionError("there are no tensors to join", hint="give a list or tuple of tensors")
+    return [as_traced(tensor) for tensor in tensors]
+
+
+@operation("cat", "concat", "concatenate", method=False)
+def cat(tensors: Sequence[Traced], dim: Any = 0) -> Traced:
+    parts = _parts(tensors)
+    axis = axis_of(dim, parts[0].ndim)
+    rest = {(part.ndim, part.extents[:axis], part.extents[axis + 1 :]) for part in parts}
+    if len(rest) > 1 or parts[0].ndim == 0:
+        raise FusionError(
+            f"cannot join {', '.join(str(part.extents) for part in parts)} along axis {axis}",
+            hint="the other axes must agree",
+        )
+    dtype: DType = result_type(parts)
+    return Traced(current().builder.cat([held(part, dtype) for part in parts], axis, dtype))
+
+
+@operation(method=False)
+def stack(tensors: Sequence[Traced], dim: Any = 0) -> Traced:
+    parts = _parts(tensors)
+    if len({part.extents for part in parts}) > 1:
+        shapes = ", ".join(str(part.extents) for part in parts)
+        raise FusionError(f"cannot stack {shapes}", hint="the shapes must be equal")
+    return cat([unsqueeze(part, dim) for part in parts], dim)
+
+
+def _repeated(input: Traced, axis: int, count: int, inner: bool) -> Traced:
+    widened = unsqueeze(input, axis + inner)
+    shape = [*widened.extents]
+    shape[axis + inner] = count
+    return Traced(flatten(expand(widened, shape), axis, axis + 1).value)
+
+
+@operation()
+def repeat_interleave(input: Traced, repeats: Any, dim: Any = None) -> Traced:
+    if dim is None:
+        input, dim = flatten(input), 0
+    return _repeated(input, axis_of(dim, input.ndim), integer(repeats), inner=True)
+
+
+@operation("tile", "repeat")
+def tile(input: Traced, *repeats: Any, dims: Any = None) -> Traced:
+    counts = integers(repeats if dims is None else dims)
+    result = Traced(current().builder.broadcast(input.value, range(len(counts) - input.ndim)))
+    for axis, count in enumerate(counts, result.ndim - len(counts)):
+        if count != 1:
+            result = _repeated(result, axis, count, inner=False)
+    return result
+
+
+@operation()
+def roll(input: Traced, shifts: Any, dims: Any = None) -> Traced:
+    if dims is None:
+        return reshape_as(roll(flatten(input), shifts, 0), input)
+    for shift, dim in zip(integers(shifts), integers(dims), strict=True):
+        cut = -shift % (input.extents[axis_of(dim, input.ndim)] or 1)
+        input = cat(tensor_split(input, [cut], dim)[::-1], dim)
+    return input

@@ -1,0 +1,63 @@
+"""Tells the user's code from libraries, and finds the user's line."""
+
+import functools
+import sys
+from types import CodeType, FrameType
+
+from cutlass_fuse.errors import Location
+
+_LIBRARIES = sys.stdlib_module_names | {"cutlass_fuse", "ml_dtypes", "numpy", "scipy", "torch"}
+# Layers are traced like the user's own code.
+_LAYERS = ("torch.nn.modules.", "cutlass_fuse.nn", "cutlass_fuse.cli", "cutlass_fuse.tuning")
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    """Whether the module's functions and constants are taken never to change."""
+    return bool(
+        module and module.partition(".")[0] in _LIBRARIES and not module.startswith(_LAYERS)
+    )
+
+
+def calling_location() -> Location | None:
+    """Where the user's code is now."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not _is_users(frame):
+        frame = frame.f_back
+    return None if frame is None else _location(frame.f_code, frame.f_lasti)
+
+
+def failing_location(error: BaseException) -> Location | None:
+    """The innermost place in the user's code that `error` passed through."""
+    found = None
+    entry = error.__traceback__
+    while entry is not None:
+        if _is_users(entry.tb_frame):
+            found = _location(entry.tb_frame.f_code, entry.tb_lasti)
+        entry = entry.tb_next
+    return found
+
+
+def _is_users(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    return not is_library(module) and not module.startswith("torch.")
+
+
+def _location(code: CodeType, offset: int) -> Location:
+    line, last_line, start, end = _positions(code)[offset // 2]
+    end = end if last_line == line else None
+    return Location(code.co_filename, line or code.co_firstlineno, start, end)
+
+
+_Position = tuple[int | None, int | None, int | None, int | None]
+_POSITIONS: dict[int, tuple[CodeType, list[_Position]]] = {}
+
+
+def _positions(code: CodeType) -> list[_Position]:
+    # By identity: hashing a code object takes time in proportion to its length.
+    entry = _POSITIONS.get(id(code))
+    if entry is None:
+        if len(_POSITIONS) > 1024:
+            _POSITIONS.clear()
+        entry = _POSITIONS[id(code)] = code, list(code.co_positions())
+    return entry[1]

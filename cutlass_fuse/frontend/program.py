@@ -1,0 +1,163 @@
+"""Runs a Python function on stand-ins, and keeps the program that it made."""
+
+import enum
+import inspect
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
+from typing import Any
+
+from cutlass_fuse.errors import FusionError, Location
+from cutlass_fuse.frontend import trees
+from cutlass_fuse.frontend.binding import Bind, Path, Source
+from cutlass_fuse.frontend.calls import call
+from cutlass_fuse.frontend.functions import Functions
+from cutlass_fuse.frontend.locations import failing_location
+from cutlass_fuse.frontend.numbers import concrete, example_of, is_number
+from cutlass_fuse.frontend.outside import Outside
+from cutlass_fuse.frontend.promotion import describe_type, lifted
+from cutlass_fuse.frontend.torch_calls import intercepting
+from cutlass_fuse.frontend.tracer import Describe, Operand, TraceOptions, Tracer, tracing
+from cutlass_fuse.frontend.values import Sizes, Traced
+from cutlass_fuse.ir.cloner import IrCloner
+from cutlass_fuse.ir.nodes import Fusion, Val, exprs_for
+from cutlass_fuse.specs import TensorSpec
+
+Rebuild = Callable[[Sequence[Any]], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A function's program, for arguments of one structure and of given shapes and dtypes.
+
+    `bind(args, kwargs)` gives an operand for each input of the fusion, or None if anything that
+    tracing relied on has changed. `result(outputs)` gives what the function returns.
+    """
+
+    fusion: Fusion
+    sources: tuple[Source, ...]  # one for each input
+    specialised: Mapping[Path, object]  # the number arguments whose values tracing needed
+    bind: Bind
+    result: Rebuild
+    _operands: list[Any] = field(repr=False)
+
+    def take_operands(self) -> list[Any]:
+        """The operands of the call that was traced. Once it gives them, it keeps none alive."""
+        operands = self._operands.copy()
+        self._operands.clear()
+        return operands
+
+
+def describe_array(value: Any) -> TensorSpec | None:
+    """Knows a tensor of any library by its `shape` and `dtype`."""
+    return TensorSpec(tuple(value.shape), value.dtype) if hasattr(value, "dtype") else None
+
+
+def trace(
+    function: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    options: TraceOptions = TraceOptions(),  # noqa: B008
+    describe: Describe = describe_array,
+) -> Trace:
+    """Traces `function(*args, **kwargs)`. A tensor is a `TensorSpec`, or what `describe` knows."""
+    tracer = Tracer(options, describe)
+    outside = tracer.outside = Outside(tracer)
+    tracer.functions = Functions(tracer)
+    outputs: list[Val] = []
+    with tracing(tracer), intercepting():
+        try:
+            names = _parameter_names(function, len(args))
+            positional = [
+                outside.argument(value, f"args[{i}]", (i,), names[i])
+                for i, value in enumerate(args)
+            ]
+            keywords = {
+                name: outside.argument(value, f"kwargs[{name!r}]", (name,), name)
+                for name, value in (kwargs or {}).items()
+            }
+            result = _rebuilder(call(outside.adopt(function), *positional, **keywords), outputs)
+            if tracer.scopes:
+                raise FusionError("an exception was caught that only some elements would raise")
+            tracer.functions.write_back()
+            outside.settle()
+            fusion, operands = _live_part(tracer, outputs)
+        except FusionError as error:
+            error.location = error.location or failing_location(error) or _definition(function)
+            raise
+        except Exception as error:
+            if isinstance(error, TypeError) and failing_location(error) is None:
+                raise  # The call does not fit the function's signature.
+            raise _explained(error, tracer) from error
+    return Trace(
+        fusion,
+        tuple(operand.source for operand in operands),
+        tracer.specialised,
+        tracer.binder.finish([operand.code for operand in operands]),
+        result,
+        [operand.example for operand in operands],
+    )
+
+
+def _parameter_names(function: Any, count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    except (TypeError, ValueError):  # torch's functions in C++ have no signature.
+        names = []
+    return [*names, *(f"argument{i}" for i in range(len(names), count))]
+
+
+def _definition(function: Any) -> Location | None:
+    if not isinstance(function, FunctionType | MethodType):
+        return None
+    return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+
+
+def _explained(error: Exception, tracer: Tracer) -> FusionError:
+    message, hint = f"{type(error).__name__}: {error}".removesuffix(": "), None
+    name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+    if name and name[1] in tracer.unset:
+        message, hint = tracer.unset[name[1]].message, tracer.unset[name[1]].hint
+    elif tracer.scopes:
+        hint = "every side of a traced condition is traced, and a kernel cannot raise"
+    return FusionError(message, hint, failing_location(error))
+
+
+def _rebuilder(tree: Any, outputs: list[Val]) -> Rebuild:
+    """Adds the tensors in `tree` to `outputs`, and says how to put real ones in their places."""
+    tree = lifted(tuple(tree) if isinstance(tree, Sizes) else tree)
+    if isinstance(tree, Traced):
+        outputs.append(tree.value)
+        return operator.itemgetter(len(outputs) - 1)
+    entries = trees.children(tree)
+    if entries is not None:
+        parts = [_rebuilder(item, outputs) for _, item in entries]
+        outline = trees.rebuild(tree, [None] * len(parts))
+        if type(tree) is tuple:
+            return lambda values: tuple([part(values) for part in parts])
+        return lambda values: trees.rebuild(outline, [part(values) for part in parts])
+    is_plain = isinstance(tree, str | bytes | enum.Enum | None) or is_number(tree)
+    if not is_plain and not type(tree).__module__.startswith(("torch", "numpy")):
+        raise FusionError(
+            f"a fused function cannot return {describe_type(tree)}",
+            hint="return tensors and plain values, alone or in tuples, lists, dicts or namedtuples",
+        )
+    constant = example_of(concrete(tree))
+    return lambda values: constant
+
+
+def _live_part(tracer: Tracer, outputs: list[Val]) -> tuple[Fusion, list[Operand]]:
+    used = {*outputs, *(value for expr in exprs_for(outputs) for value in expr.inputs)}
+    inputs = [value for value in tracer.builder.fusion.inputs if value in used]
+    if any(value not in tracer.operands for value in inputs):
+        raise FusionError(
+            "a value from inside a run-time loop is used after it",
+            hint="assign it to a variable that has a value before the loop",
+        )
+    cloner = IrCloner()
+    cloner.clone_all(inputs)
+    cloner.builder.fusion.outputs = cloner.clone_all(outputs)
+    return cloner.builder.fusion, [tracer.operands[value] for value in inputs]

@@ -1,0 +1,71 @@
+"""Finds a function's source, and compiles its rewritten form."""
+
+import __future__
+
+import ast
+import copy
+import functools
+import linecache
+import warnings
+from types import CodeType
+from typing import Any
+
+from cutlass_fuse.frontend.bytecode import fingerprint
+from cutlass_fuse.frontend.rewrite import rewrite
+
+Definition = ast.FunctionDef | ast.Lambda
+
+
+def rewritten(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
+    """The code with hooks for reads, calls and control flow, or None if its source is not found."""
+    linecache.lazycache(code.co_filename, namespace)
+    return _rewritten(code, code.co_filename)  # Code objects compare equal across files.
+
+
+@functools.lru_cache(maxsize=1024)
+def _rewritten(code: CodeType, filename: str) -> CodeType | None:
+    linecache.checkcache(filename)
+    candidates = _definitions("".join(linecache.getlines(filename))).get(code.co_firstlineno, [])
+    # pytest compiles `assert` its own way, so such code cannot be compared with its source.
+    marks = fingerprint(code)
+    from_pytest = "'@pytest_ar'" in marks
+    for node in candidates:
+        if getattr(node, "name", "<lambda>") == code.co_name:
+            node = copy.deepcopy(node)
+            if from_pytest or fingerprint(_compile(node, code)) == marks:
+                return _compile(rewrite(node), code)
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _definitions(text: str) -> dict[int, list[Definition]]:
+    """The functions of a file, by their first line."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+    except SyntaxError:
+        return {}
+    found: dict[int, list[Definition]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            first = [*getattr(node, "decorator_list", ()), node][0]
+            found.setdefault(first.lineno, []).append(node)
+    return found
+
+
+def _compile(node: Definition, original: CodeType) -> CodeType:
+    """Compiles `node` within a function that binds its free variables. Nothing is run."""
+    module = ast.parse(f"def enclosing({', '.join(original.co_freevars)}): pass")
+    enclosing = module.body[0]
+    assert isinstance(enclosing, ast.FunctionDef)
+    if isinstance(node, ast.Lambda):
+        enclosing.body = [ast.Expr(node)]
+    else:
+        is_global = node.name not in original.co_freevars
+        enclosing.body = [ast.Global([node.name]), node] if is_global else [node]
+    flags = original.co_flags & __future__.annotations.compiler_flag
+    with warnings.catch_warnings(action="ignore"):  # Python has given them once already.
+        code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", flags, True)
+    for _ in ("enclosing", "function"):  # Lambdas among the defaults come first.
+        code = [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
+    return code.replace(co_qualname=original.co_qualname)

@@ -1,0 +1,143 @@
+"""torch's functions on traced values. torch is never imported here, only used if it is loaded."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend import trees
+from cutlass_fuse.frontend.library.creation import full
+from cutlass_fuse.frontend.library.pointwise import to
+from cutlass_fuse.frontend.library.reductions import matrix_or_vector_norm
+from cutlass_fuse.frontend.numbers import concrete, is_number
+from cutlass_fuse.frontend.promotion import as_traced, lifted
+from cutlass_fuse.frontend.registry import FUNCTIONS, find_method, unsupported
+from cutlass_fuse.frontend.tracer import active, current, tracing
+from cutlass_fuse.frontend.values import Traced
+
+# torch has internal functions of these names, with other arguments.
+_ONLY_FUNCTIONAL = ("binary_cross_entropy_with_logits", "embedding")
+
+
+def torch_spellings(name: str) -> list[Any]:
+    """torch's functions that mean `cf.<name>`, the one with the same arguments first."""
+    torch = sys.modules["torch"]
+    spaces = [torch.nn.functional, torch, torch.special, torch.linalg]
+    if name in _ONLY_FUNCTIONAL:
+        spaces = spaces[:1]
+    elif name in ("norm", "softmax", "log_softmax"):
+        spaces = [torch] if name == "norm" else [torch, spaces[0], spaces[2]]
+    return [found for space in spaces if callable(found := vars(space).get(name))]
+
+
+@functools.cache
+def _replacements() -> dict[int, Callable[..., Any]]:
+    torch = sys.modules["torch"]
+    table: dict[int, Callable[..., Any]] = {}
+    for name, function in FUNCTIONS.items():
+        table |= {id(spelling): function for spelling in torch_spellings(name)}
+        for spelling in torch_spellings(name + "_"):
+            table[id(spelling)] = functools.partial(_call_method, name + "_")
+    table[id(torch.nn.functional.softmax)] = functools.partial(_softmax, "softmax")
+    table[id(torch.nn.functional.log_softmax)] = functools.partial(_softmax, "log_softmax")
+    table[id(torch.linalg.norm)] = matrix_or_vector_norm
+    table[id(torch.is_tensor)] = lambda value: isinstance(value, Traced | torch.Tensor)
+    table[id(torch.is_grad_enabled)] = _is_grad_enabled
+    table[id(torch.autocast)] = _autocast
+    for maker in (torch.tensor, torch.as_tensor, torch.scalar_tensor):
+        table[id(maker)] = functools.partial(_tensor, maker)
+    return table
+
+
+def torch_replacement(function: Any) -> Callable[..., Any] | None:
+    return _replacements().get(id(function)) if "torch" in sys.modules else None
+
+
+def _call_method(name: str, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    return find_method(name)(as_traced(tensor), *args, **kwargs)
+
+
+def _softmax(
+    name: str, input: Any, dim: Any = None, _stacklevel: int = 3, dtype: Any = None
+) -> Any:
+    return FUNCTIONS[name](input, dim, dtype)
+
+
+def _is_grad_enabled() -> bool:
+    tracer, enabled = current(), sys.modules["torch"].is_grad_enabled
+    tracer.binder.require(f"{tracer.binder.refer(enabled)}() is {tracer.grad_enabled}")
+    return tracer.grad_enabled and enabled()
+
+
+def _autocast(*args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("enabled", True) or current().options.autocast is not None:
+        raise FusionError(
+            "autocast cannot change inside a fused function", "set it around the call"
+        )
+    return contextlib.nullcontext()
+
+
+def _tensor(maker: Any, data: Any, **kwargs: Any) -> Any:
+    if is_number(data):
+        return full((), data, **kwargs)
+    if isinstance(data, Traced):
+        return (
+            to(data, **kwargs)
+            if maker.__name__ == "as_tensor"
+            else to(data.detach(), **kwargs).clone()
+        )
+    return _run_now(maker, (data,), kwargs)
+
+
+def call_torch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    current()
+    if replacement := torch_replacement(function):
+        return replacement(*args, **kwargs)
+    name = getattr(function, "__name__", repr(function))
+    if name == "__get__":
+        return getattr(lifted(args[0]), function.__self__.__name__)
+    if getattr(function, "__qualname__", "").startswith(("Tensor.", "TensorBase.")):
+        return getattr(lifted(args[0]), name)(*args[1:], **kwargs)
+    tensor_types = Traced | sys.modules["torch"].Tensor
+    is_random = name.startswith("rand") or name == "normal"
+    if is_random or any(isinstance(x, tensor_types) for x in trees.leaves((args, kwargs))):
+        raise unsupported(f"torch.{name}", FUNCTIONS)
+    return _run_now(function, args, kwargs)
+
+
+def _run_now(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a function that reads no tensor, such as `torch.linspace`. Its result is an input."""
+    args, kwargs = trees.map_leaves(concrete, (args, kwargs))
+    with tracing(None):
+        result = function(*args, **kwargs)
+    return trees.map_leaves(_owned, result)
+
+
+def _owned(value: Any) -> Any:
+    tensor = lifted(value)
+    return Traced(tensor.value) if isinstance(tensor, Traced) else tensor
+
+
+@functools.cache
+def _mode_class() -> Any:
+    def intercept(self: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if active() is None:
+            return function(*args, **(kwargs or {}))
+        return call_torch(function, args, kwargs or {})
+
+    base = sys.modules["torch"].overrides.TorchFunctionMode
+    return type("TracingMode", (base,), {"__torch_function__": intercept})
+
+
+@contextlib.contextmanager
+def intercepting() -> Iterator[None]:
+    """Traces torch's ops on real tensors too. Run now, they would go stale when those change."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        yield
+        return
+    current().grad_enabled = torch.is_grad_enabled()
+    with torch.enable_grad(), _mode_class()():
+        yield
