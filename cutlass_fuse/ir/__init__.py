@@ -1,6 +1,7 @@
 """The fusion IR. It knows nothing of CUDA."""
 
 from cutlass_fuse.ir import ops
+from cutlass_fuse.ir.autodiff import Derivative
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.cloner import IrCloner
 from cutlass_fuse.ir.evaluator import evaluate
@@ -39,6 +40,7 @@ __all__ = [
     "CastOp",
     "CatOp",
     "Constant",
+    "Derivative",
     "DisjointSets",
     "ExpandOp",
     "Expr",
