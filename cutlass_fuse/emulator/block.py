@@ -41,13 +41,15 @@ class Cluster:
 class Block:
     def __init__(self, cluster: Cluster, rank: int, size: int, warps: int, shared_end: int) -> None:
         self.cluster = cluster
-        self.rank = rank
+        self.rank: int = rank
         self.live_warps = warps
         self.clocks = Clocks(warps, rank, size)
         self.shared = SharedMemory(shared_end, self.clocks)
         self.mbarriers: dict[int, Mbarrier] = {}
         # The cluster barrier at which each warp has arrived and not yet waited.
         self.cluster_arrivals: dict[int, Meeting] = {}
+        # The addresses of the tensor maps in global memory that the block has fenced.
+        self.acquired_tensor_maps: set[int] = set()
         self.bulk_stores_issued = 0
         self.bulk_stores_unread = 0
         self._meetings: dict[int, Meeting] = {}

@@ -25,8 +25,8 @@ class Format:
     @functools.cached_property
     def _table(self) -> Array:
         bits = TYPES[self.name]
-        with np.errstate(invalid="ignore"):
-            return np.arange(1 << 8 * bits.itemsize).astype(bits).view(self.number).astype("f4")
+        every = np.arange(1 << 8 * bits.itemsize).astype(bits)
+        return np.asarray(every.view(self.number), np.float32)
 
     def decode(self, held: Array) -> Array:
         """The values, as f32 or f64, of what registers or memory hold."""

@@ -38,7 +38,7 @@ class Region:
     @functools.cached_property
     def data(self) -> Array:
         span = round_up(self.end, WIDEST_ACCESS) - self.origin
-        return np.frombuffer((ctypes.c_char * span).from_address(self.origin), np.uint8)
+        return np.frombuffer(memoryview((ctypes.c_char * span).from_address(self.origin)), np.uint8)
 
     @classmethod
     def holding(cls, content: bytes, writable: bool) -> Region:

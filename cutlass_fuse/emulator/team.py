@@ -96,10 +96,10 @@ class Team:
     def __init__(
         self, grid: Grid, block: Block, first_warp: int, threads: Array, block_coordinates: Array
     ) -> None:
-        self.grid = grid
-        self.block = block
+        self.grid: Grid = grid
+        self.block: Block = block
         self.first_warp = first_warp
-        self.threads = threads
+        self.threads: Array = threads
         self.block_coordinates = block_coordinates
         self.width = len(threads)
         self.registers = Registers()

@@ -13,6 +13,8 @@ MODES = ["late", "early", "shuffled"]
 PIPELINE = """
     mov.u32 %r2, shared; mad.lo.u32 %r3, %t, 16, %r2; setp.eq.u32 %p0, %t, 0; mov.u32 %r4, 0;
     @%p0 mbarrier.init.shared.b64 [shared+4096], 1;
+    /*0*/ @%p0 fence.proxy.tensormap::generic.acquire.sys [%a0], 128;
+    @%p0 fence.proxy.tensormap::generic.acquire.sys [%a1], 128;
     /*1*/ bar.sync 0;
     LOOP: mul.lo.u32 %r5, %r4, 16; and.b32 %r6, %r4, 1;
     @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [shared+4096], 2048;
@@ -60,7 +62,7 @@ def test_loads_fill_with_zeros_and_stores_clip(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("line", range(1, 9))
+@pytest.mark.parametrize("line", range(9))
 def test_each_deletion_is_reported_in_every_mode(line, mode):
     with pytest.raises(EmulatorError):
         run_pipeline(PIPELINE.replace(f"/*{line}*/", "//"), mode)
@@ -73,6 +75,7 @@ def test_swizzle_patterns(swizzle, width):
     out = np.zeros(64, "i4")
     body = """
         setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [shared+1024], 1; bar.sync 0;
+        @%p0 fence.proxy.tensormap::generic.acquire.sys [%a0], 128;
         @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [shared+1024], 1024;
         @%p0 cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
             [shared], [%a0, {0, 0}], [shared+1024];

@@ -34,8 +34,9 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 
 def _trigonometric_error(x: Array, y: Array) -> Array:
     """Past 100π the ISA promises nothing; the error is taken to keep growing with x."""
-    size = np.abs(x)
-    return np.where(size <= 2 * np.pi, 2.0**-20.5, 2.0**-14.7 * np.maximum(size / (100 * np.pi), 1))
+    error: Array = 2.0**-14.7 * np.maximum(np.abs(x) / (100 * np.pi), 1)
+    error[np.abs(x) <= 2 * np.pi] = 2.0**-20.5
+    return error
 
 
 # The largest absolute error that the ISA states for an argument x and an exact result y.

@@ -82,15 +82,17 @@ def set_value(opcode: Opcode) -> Operation:
 
 @operation("selp")
 def select(opcode: Opcode) -> Operation:
-    return Operation(
-        lambda a, b, chosen: np.where(chosen, a, b), opcode.type, (opcode.type, opcode.type, "pred")
-    )
+    return Operation(_choose, opcode.type, (opcode.type, opcode.type, "pred"))
+
+
+def _choose(a: Array, b: Array, first: Array) -> Array:
+    return np.where(first, a, b)
 
 
 @operation("slct")
 def select_by_sign(opcode: Opcode) -> Operation:
     result, selector = opcode.types
-    return Operation(lambda a, b, c: np.where(c >= 0, a, b), result, (result, result, selector))
+    return Operation(lambda a, b, c: _choose(a, b, c >= 0), result, (result, result, selector))
 
 
 @operation("testp")

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -116,7 +117,8 @@ def _directed_f64(name: str, rounding: str) -> _Function:
             return nearest * nearest - operands[0]
         if name == "fma":
             return nearest - operands[0] * operands[1] - operands[2]
-        return nearest - Fraction(_NEAREST[name](*operands))  # type: ignore[arg-type]
+        exact: Callable[..., Any] = _NEAREST[name]
+        return nearest - Fraction(exact(*operands))
 
     def correct(nearest: float, *operands: float) -> float:
         if not all(map(math.isfinite, operands)) or math.isnan(nearest):

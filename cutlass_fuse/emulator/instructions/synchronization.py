@@ -198,6 +198,15 @@ def proxy_fence(decoding: Instruction, opcode: Opcode) -> Step:
     return lambda team: team.block.shared.fence(team.active.pick(team.threads))
 
 
+@instruction("fence.proxy.tensormap::generic.acquire")
+def acquire_tensor_map(decoding: Instruction, opcode: Opcode) -> Step:
+    opcode.require(*SCOPES)
+    pointer = decoding.pointer(decoding.operands[0])
+    return lambda team: team.block.acquired_tensor_maps.update(
+        team.active.pick(pointer(team)).tolist()
+    )
+
+
 @instruction("fence", "membar")
 def fence(decoding: Instruction, opcode: Opcode) -> Step:
     """Memory is sequentially consistent here, so these have nothing to do."""

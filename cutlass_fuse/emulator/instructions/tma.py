@@ -11,7 +11,12 @@ import numpy as np
 from cutlass_fuse.emulator import syntax, tensor_map
 from cutlass_fuse.emulator.asynchronous import BulkStore
 from cutlass_fuse.emulator.block import Block
-from cutlass_fuse.emulator.errors import EmulatorError, MemoryAccessError, UnsupportedError
+from cutlass_fuse.emulator.errors import (
+    EmulatorError,
+    MemoryAccessError,
+    RaceError,
+    UnsupportedError,
+)
 from cutlass_fuse.emulator.formats import FORMATS
 from cutlass_fuse.emulator.instructions.addressing import global_region
 from cutlass_fuse.emulator.instructions.decoding import Instruction, Opcode, instruction
@@ -121,7 +126,13 @@ def _tensor_box(decoding: Instruction, operand: str, writing: bool) -> _BoxFinde
     def find(team: Team, lane: int) -> _Box:
         address, size = pointer(team).item(lane), tensor_map.SIZE
         require_aligned(address, 64, "the tensor map")
-        data = global_region(team, address, size, False).span(address, size).tobytes()
+        region = global_region(team, address, size, False)
+        if region.owner is None and address not in team.block.acquired_tensor_maps:
+            raise RaceError(
+                "a tensor map in global memory is used before the block acquires it with "
+                "fence.proxy.tensormap"
+            )
+        data = region.span(address, size).tobytes()
         corner = [read(team).item(lane) for read in coordinates]
         return _clip(team, tensor_map.decode(data), corner, writing)
 

@@ -109,16 +109,16 @@ def elect(decoding: Instruction, opcode: Opcode) -> Step:
 
 @instruction("redux.sync", floats=False, controls=True)
 def reduce(decoding: Instruction, opcode: Opcode) -> Step:
-    combine = _REDUCTIONS[opcode.require(*_REDUCTIONS)]
+    name = opcode.require(*_REDUCTIONS)
     write = decoding.writer(decoding.operands[0], opcode.type)
     read = decoding.reader(decoding.operands[1], opcode.type)
 
     def body(team: Team, members: Array) -> None:
         values = read(team)
         limits = np.iinfo(values.dtype)
-        neutral = {np.minimum: limits.max, np.maximum: limits.min, np.bitwise_and: limits.max}
-        table = np.where(_peers(team, members), _by_peer(values), neutral.get(combine, 0))
-        write(team, combine.reduce(table, axis=1, dtype=values.dtype))
+        neutral = {"min": limits.max, "max": limits.min, "and": limits.max}
+        table = np.where(_peers(team, members), _by_peer(values), neutral.get(name, 0))
+        write(team, _REDUCTIONS[name].reduce(table, axis=1, dtype=values.dtype))
 
     return _collective(decoding, body)
 
