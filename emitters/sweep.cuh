@@ -9,13 +9,11 @@
 
 namespace cutfuse {
 
-constexpr int sweep_threads = 256;
-
 // The positions in a row that one thread visits: `start`, then on by `advance`, below `stop`. Each
 // visit is a few unrolled steps, `step` apart. They are unsigned because they may pass 2^31.
 struct Walk { unsigned start, stop, step, advance; };
 
-struct Team {
+template <int Threads> struct Team {
   unsigned size, spacing;  // its threads, and how far apart they are in the block; powers of two
   unsigned member;         // this thread, among them
   unsigned share, shares;  // this team, among those of its row
@@ -28,7 +26,7 @@ struct Team {
     member = threadIdx.x >> spacing_bits & (size - 1);
     share = block % shares;
     const unsigned in_block = spacing_bits ? threadIdx.x & (spacing - 1) : threadIdx.x >> size_bits;
-    row = block / shares * (sweep_threads >> size_bits) + in_block;
+    row = block / shares * (Threads >> size_bits) + in_block;
     has_row = unsigned(row) < rows;
   }
 
@@ -53,22 +51,31 @@ struct Team {
 #pragma unroll 1
     for (unsigned distance = spacing; distance < min(span, 32u); distance *= 2)
       reducer.merge(shuffle(reducer, distance));
+    Words packed = same_bits<Words>(reducer);
     if (span <= 32) {
-      auto packed = same_bits<Words>(reducer);
 #pragma unroll
       for (unsigned& word : packed.words) word = __shfl_sync(~0u, word, leader % 32);
       return same_bits<Reducer>(packed);
     }
-    __shared__ Words exchange[sweep_threads];
-    exchange[threadIdx.x] = same_bits<Words>(reducer);
+    // Each warp has a part of the row.
+    static_assert(Words::count <= reducer_words);
+    Words* parts = reinterpret_cast<Words*>(exchange());
+    parts[threadIdx.x] = packed;
     __syncthreads();
-    reducer = same_bits<Reducer>(exchange[leader]);
+    reducer = same_bits<Reducer>(packed = parts[leader]);
     const unsigned hop = max(spacing, 32u);
 #pragma unroll 1
     for (unsigned offset = hop; offset < span; offset += hop)
-      reducer.merge(same_bits<Reducer>(exchange[leader + offset]));
+      reducer.merge(same_bits<Reducer>(packed = parts[leader + offset]));
     __syncthreads();  // The next merge writes there again.
     return reducer;
+  }
+
+ private:
+  static constexpr int reducer_words = 4;
+  static CUTFUSE_INLINE unsigned* exchange() {
+    __shared__ unsigned words[Threads * reducer_words];
+    return words;
   }
 };
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.emitters.code import Code
 from cutlass_fuse.emitters.operands import Operands
-from cutlass_fuse.emitters.sweep_layout import THREADS
+from cutlass_fuse.emitters.sweep_layout import block_threads
 from cutlass_fuse.emitters.sweep_pass import write_pass
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.ir.program import Pass, Sweep
@@ -32,12 +32,13 @@ class _Body:
     source: str
     operands: Block
     blocks: int
+    threads: int
     counters: tuple[Buffer, ...]
 
 
 def emit_sweep(sweep: Sweep, target: Target) -> SweepCode:
     body = _emit_body(sweep, target)
-    source = body.source + _entry("const __grid_constant__ Operands p", "run_sweep(p);")
+    source = body.source + _entry(body, "const __grid_constant__ Operands p", "run_sweep(p);")
     return SweepCode(source, _launch([body], body.operands, target))
 
 
@@ -72,18 +73,18 @@ def _emit_items(bodies: list[_Body], target: Target) -> SweepCode:
     )
     table = Buffer("item_operands", DType.u8, "workspace", 0, 16, len(contents.data))
     # A copy, which the compiler knows that no store changes.
-    entry = _entry("Operands const* items", "run_sweep(Operands(items[blockIdx.y]));")
+    entry = _entry(bodies[0], "Operands const* items", "run_sweep(Operands(items[blockIdx.y]));")
     parameter = Block(bytes(8), ((0, Pointer(table)),))
     return SweepCode(
         bodies[0].source + entry, _launch(bodies, parameter, target, (table, contents))
     )
 
 
-def _entry(parameter: str, statement: str) -> str:
+def _entry(body: _Body, parameter: str, statement: str) -> str:
     code = Code()
     code.line()
     with code.block(
-        f'extern "C" __global__ __launch_bounds__({THREADS}) void {ENTRY}({parameter})'
+        f'extern "C" __global__ __launch_bounds__({body.threads}) void {ENTRY}({parameter})'
     ):
         code.line("cutfuse::await_earlier_kernels();")
         code.line(statement)
@@ -95,7 +96,7 @@ def _launch(
 ) -> Launch:
     return Launch(
         grid=(max(body.blocks for body in bodies), len(bodies), 1),
-        threads=THREADS,
+        threads=bodies[0].threads,
         cluster=(1, 1, 1),
         shared_bytes=0,
         parameters=(parameter,),
@@ -107,15 +108,16 @@ def _launch(
 
 def _emit_body(sweep: Sweep, target: Target) -> _Body:
     code, operands = Code(), Operands()
+    threads = block_threads(sweep)
 
-    def function(work: Pass) -> tuple[str, int]:
+    def function(work: Pass, sm_count: int) -> tuple[str, int]:
         name = code.name("pass")
         code.line()
         with code.block(f"CUTFUSE_INLINE void {name}(Operands const& p, unsigned block)"):
-            return name, write_pass(code, operands, work, target.sm_count)
+            return name, write_pass(code, operands, work, threads, sm_count)
 
-    passes = [function(work) for work in sweep.passes]
-    tail = [function(work) for work in sweep.tail]
+    passes = [function(work, target.sm_count) for work in sweep.passes]
+    tail = [function(work, sm_count=1) for work in sweep.tail]
     blocks = max(sum(count for _, count in passes), 1)
     code.line()
     with code.block("CUTFUSE_INLINE void run_sweep(Operands const& p)"):
@@ -142,4 +144,4 @@ def _emit_body(sweep: Sweep, target: Target) -> _Body:
                 code.line("__syncthreads();")
     struct, block = operands.finish()
     source = f'#include "math.cuh"\n#include "sweep.cuh"\n\n{struct}{code}'
-    return _Body(source, block, blocks, counters)
+    return _Body(source, block, blocks, threads, counters)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from cutlass_fuse.emitters.expressions import Variables, dependencies, instructions, looked_up
 from cutlass_fuse.ir.index import Index, Variable
 from cutlass_fuse.ir.nodes import Val, exprs_for
-from cutlass_fuse.ir.program import Fold, Load, Pass, Store
+from cutlass_fuse.ir.program import Fold, Load, Pass, Store, Sweep
 from cutlass_fuse.launch import Buffer
 from cutlass_fuse.specs import MAX_ALIGNMENT
 
-THREADS = 256  # `sweep_threads` in sweep.cuh
+_THREADS = 256  # of a block, as a rule
+_MOST_THREADS = 1024  # They have 64 registers each.
 _SECTOR_BYTES = 32  # the least that memory moves
 _LOAD_REGISTERS = 32  # what a thread may spend on loads in flight
 _UNROLLED_INSTRUCTIONS = 1500  # Past this, arithmetic hides the loads with no unrolling.
@@ -160,11 +161,23 @@ def _widest_vector(accesses: list[Access], row: Variable, variable: Variable) ->
     return width
 
 
-def plan_teams(row: Variable, loops: list[Loop], sm_count: int) -> Teams:
+def block_threads(sweep: Sweep) -> int:
+    """A tail's one block waits a memory latency for each visit, so more threads shorten it.
+
+    They are used only if no loop is short of registers.
+    """
+    if not sweep.tail:
+        return _THREADS
+    loops = [loop for work in sweep.passes + sweep.tail for loop in plan_loops(work)]
+    is_light = all(loop.steps >= 4 and len(loop.folds) <= 4 for loop in loops)
+    return _MOST_THREADS if is_light else _THREADS
+
+
+def plan_teams(row: Variable, loops: list[Loop], threads: int, sm_count: int) -> Teams:
     """Puts neighbouring threads where memory is contiguous, and gives each one visit's work."""
     longest = max(loops, key=lambda loop: loop.vectors)
     has_folds = any(loop.folds for loop in loops)
-    size = min(_power_above(-(-longest.vectors // longest.steps)), THREADS)
+    size = min(_power_above(-(-longest.vectors // longest.steps)), threads)
     along = across = 0  # bytes of a row that lie closest along it, and across the rows
     for loop in loops:
         for access in loop.accesses:
@@ -180,17 +193,22 @@ def plan_teams(row: Variable, loops: list[Loop], sm_count: int) -> Teams:
         narrowest = min(access.buffer.dtype.itemsize for access in longest.accesses)
         size = min(size, max(_SECTOR_BYTES // (longest.width * narrowest), 2), 8)
     elif across and across >= along and row.extent >= 4:
-        is_crowded = not has_folds or row.extent >= 32 * sm_count
-        size = min(size, THREADS // min(32 if is_crowded else 8, _power_above(row.extent)))
-        spacing = THREADS // size
+        # Small teams merge quickly, but there must be a block for each SM, and 8 rows fill a sector.
+        block_rows = min(max(_power_below(row.extent // sm_count), 8), threads // 8)
+        size = min(size, threads // min(block_rows, _power_above(row.extent)))
+        spacing = threads // size
     elif longest.width > 1 or longest.vectors > longest.steps:
-        size = max(size, min(_power_above(longest.vectors + 1) // 2, 8))  # whole sectors
+        size = max(size, min(_power_below(longest.vectors), 8))  # whole sectors
 
     # A fold needs its whole row in one block.
     per_row = 1 if has_folds else max(-(-longest.vectors // (size * longest.steps)), 1)
-    return Teams(size, spacing, per_row, -(-row.extent * size // THREADS) * per_row)
+    return Teams(size, spacing, per_row, -(-row.extent * size // threads) * per_row)
 
 
 def _power_above(count: int) -> int:
     """The least power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
+
+
+def _power_below(count: int) -> int:
+    return _power_above(count + 1) // 2

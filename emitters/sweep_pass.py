@@ -14,13 +14,13 @@ from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.ir.program import Fold, Load, Pass, Store
 
 
-def write_pass(code: Code, operands: Operands, work: Pass, sm_count: int) -> int:
+def write_pass(code: Code, operands: Operands, work: Pass, threads: int, sm_count: int) -> int:
     """Writes statements that do the share of the unsigned `block`. Returns how many there are."""
     loops = plan_loops(work)
     if not loops:  # Single elements are quicker as one long row.
         work = Pass(Variable(Role.ROW, 1), work.row, work.row_stores)
         loops = plan_loops(work)
-    teams = plan_teams(work.row, loops, sm_count)
+    teams = plan_teams(work.row, loops, threads, sm_count)
     settings = {
         "rows": work.row.extent,
         "team_bits": teams.size.bit_length() - 1,
@@ -29,7 +29,7 @@ def write_pass(code: Code, operands: Operands, work: Pass, sm_count: int) -> int
     arguments = [operands.number(name, value) for name, value in settings.items()]
     has_folds = any(loop.folds for loop in loops)
     arguments.append("1" if has_folds else operands.number("teams_per_row", teams.per_row))
-    code.line(f"const cutfuse::Team team(block, {', '.join(arguments)});")
+    code.line(f"const cutfuse::Team<{threads}> team(block, {', '.join(arguments)});")
     row = Scope(code, operands, {work.row: "team.row"}, "team.has_row")
     for loop in loops:
         _LoopWriter(row, loop).write()

@@ -138,7 +138,8 @@ RSQRT = Op("rsqrt", 1, lambda x: 1 / np.sqrt(x), "`1 / sqrt(x)`", instructions=4
            partials=lambda y, x: (-0.5 * y * y * y,))
 HYPOT = Op("hypot", 2, np.hypot, "`sqrt(a * a + b * b)`, with no overflow", instructions=22,
            bound=_RELATIVE, partials=lambda y, a, b: (a / y, b / y))
-EXP = Op("exp", 1, np.exp, "`e ** x`", instructions=2, bound="2**-21 * max(1, abs(x)) * y", partials=lambda y, x: (y,))
+EXP = Op("exp", 1, np.exp, "`e ** x`", instructions=2,
+         bound="2**-21 * max(1, abs(x)) * y", partials=lambda y, x: (y,))
 EXP2 = Op("exp2", 1, np.exp2, "`2 ** x`", bound=_CLOSE,
           partials=lambda y, x: (y * math.log(2),))
 EXPM1 = Op("expm1", 1, np.expm1, "`exp(x) - 1`", instructions=11,
@@ -162,7 +163,8 @@ SIN = Op("sin", 1, np.sin, "The sine", instructions=19, bound=_CIRCULAR,
          partials=lambda y, x: (x.cos(),))
 COS = Op("cos", 1, np.cos, "The cosine", instructions=21, bound=_CIRCULAR,
          partials=lambda y, x: (-x.sin(),))
-TAN = Op("tan", 1, np.tan, "The tangent", instructions=40, bound="2**-20 * (abs(y) + (abs(x) >= 2**20) * (1 + y * y))",
+TAN = Op("tan", 1, np.tan, "The tangent", instructions=40,
+         bound="2**-20 * (abs(y) + (abs(x) >= 2**20) * (1 + y * y))",
          partials=lambda y, x: (1 + y * y,))
 ASIN = Op("asin", 1, np.arcsin, "The inverse sine", instructions=22, bound=_RELATIVE,
           aliases=("arcsin",), partials=lambda y, x: ((1 - x * x).rsqrt(),))
@@ -190,7 +192,8 @@ ATANH = Op("atanh", 1, np.arctanh, "The inverse hyperbolic tangent", instruction
 # Activations.
 RELU = Op("relu", 1, lambda x: np.maximum(x, 0), "`maximum(x, 0)`", kinds=NUMBER,
           partials=lambda y, x: (~(y <= 0),))
-SIGMOID = Op("sigmoid", 1, ref.sigmoid, "`1 / (1 + exp(-x))`", instructions=4, bound="2**-21 * max(1, -x) * y",
+SIGMOID = Op("sigmoid", 1, ref.sigmoid, "`1 / (1 + exp(-x))`", instructions=4,
+             bound="2**-21 * max(1, -x) * y",
              aliases=("expit",), partials=lambda y, x: (y * (1 - y),))
 SILU = Op("silu", 1, lambda x: x * ref.sigmoid(x), "`x * sigmoid(x)`", instructions=5,
           bound=_SCALED, partials=lambda y, x: (x.silu_slope(),))
@@ -198,7 +201,8 @@ GELU = Op("gelu", 1, ref.gelu, "x times the normal distribution function",
           instructions=10, bound=_SCALED, partials=lambda y, x: (x.gelu_slope(),))
 GELU_TANH = Op("gelu_tanh", 1, ref.gelu_tanh, '`gelu(x, approximate="tanh")`', instructions=7,
                bound=_SCALED, public=False, partials=lambda y, x: (x.gelu_tanh_slope(),))
-SOFTPLUS = Op("softplus", 1, ref.softplus, "`log(1 + exp(x))`", instructions=11, bound="2**-20 * max(1, -x) * y",
+SOFTPLUS = Op("softplus", 1, ref.softplus, "`log(1 + exp(x))`", instructions=11,
+              bound="2**-20 * max(1, -x) * y",
               partials=lambda y, x: (x.sigmoid(),))
 LOGSIGMOID = Op("logsigmoid", 1, lambda x: -ref.softplus(-x), "`log(sigmoid(x))`",
                 cuda="-cf::softplus(-{0})", instructions=11, bound="2**-20 * max(1, x) * -y",

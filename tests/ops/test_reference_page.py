@@ -11,8 +11,8 @@ INTRODUCTION = f"""\
 <!-- Written by `{COMMAND}` from cutlass_fuse/ir/ops.py. -->
 # Pointwise ops
 
-Each is `cf.<name>`, a tensor method, and the torch or NumPy function of that name. Composites such as
-`leaky_relu` and `clamp` are written in terms of these.
+Each is `cf.<name>`, a tensor method, and the torch or NumPy function of that name. Composites such
+as `leaky_relu` and `clamp` are written in terms of these.
 
 - **Inputs** are what the op computes on. One that takes only floats converts others to float.
 - **Cost** is about how many SASS instructions the op takes for each f32 element, on sm_90a.

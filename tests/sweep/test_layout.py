@@ -16,7 +16,7 @@ def kernel_of(function, *shapes, dtype="bf16"):
 def layout_of(function, *shapes, dtype="bf16"):
     (work,) = kernel_of(function, *shapes, dtype=dtype).sweeps[0].passes
     loops = plan_loops(work)
-    return loops, plan_teams(work.row, loops, sm_count=132)
+    return loops, plan_teams(work.row, loops, threads=256, sm_count=132)
 
 
 def softmax(x):
