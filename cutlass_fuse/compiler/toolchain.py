@@ -61,7 +61,7 @@ def include_directories() -> tuple[str, ...]:
 
 @functools.cache
 def executable(name: str) -> str:
-    """The path of `ptxas` or `nvcc`."""
+    """The path of a CUDA program, such as `ptxas` or `nvcc`."""
     from cuda import pathfinder
 
     path = pathfinder.find_nvidia_binary_utility(name)

@@ -116,9 +116,9 @@ def _forced(
     split_k: int | None,
 ) -> Iterator[TileConfig]:
     """The same tiles, with K split as the user asked."""
-    parallel = mode is GemmUniversalMode.GemmSplitKParallel
+    only_way = mode is None and split_k not in (None, 1) and not target.is_hopper
     for config in configs:
-        if parallel or (split_k is not None and split_k > 1 and not target.is_hopper):
+        if mode is GemmUniversalMode.GemmSplitKParallel or only_way:
             count = split_k or max(2, _filling_split(product, config, target).split_k)
             yield replace(config, split_k=count, split="parallel")
         elif split_k is not None:

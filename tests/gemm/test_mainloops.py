@@ -1,4 +1,4 @@
-"""The GEMMs' raw sums, bit for bit against float64. `exhaustive` cases need compiles of their own."""
+"""Raw sums, bit for bit against float64. The `exhaustive` cases need compiles of their own."""
 
 from dataclasses import replace
 
