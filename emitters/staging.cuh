@@ -32,12 +32,15 @@ CUTFUSE_INLINE void arrive(unsigned barrier) {
 // Use number `count` of a ring of `Stages` slots of `Bytes`. Each slot has two barriers: `full`
 // completes a phase when its data has come, and `empty` when every consumer has read it. Both sides
 // derive `count` from the tile's number, so neither keeps any state between tiles.
-template <int DataOffset, int BarrierOffset, int Stages, int Bytes> struct Slot {
+template <int DataOffset, int EarlierSlots, int Stages, int Bytes> struct Slot {
+  // The barriers of all rings lie in the 256 bytes before the visitor's memory.
+  static constexpr int barrier_offset = 16 * EarlierSlots - 256;
+  static_assert(EarlierSlots + Stages <= 16);
   unsigned data, full, empty, parity;
 
   CUTFUSE_INLINE Slot(unsigned shared, unsigned count)
       : data(shared + DataOffset + count % Stages * Bytes),
-        full(shared + BarrierOffset + count % Stages * 16),
+        full(shared + barrier_offset + count % Stages * 16),
         empty(full + 8),
         parity(count / Stages % 2) {}
 
@@ -45,7 +48,7 @@ template <int DataOffset, int BarrierOffset, int Stages, int Bytes> struct Slot 
 #pragma unroll
     for (int i = 0; i < 2 * Stages; ++i)
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
-                   :: "r"(shared + BarrierOffset + 8 * i), "r"(i % 2 ? consumers : producers)
+                   :: "r"(shared + barrier_offset + 8 * i), "r"(i % 2 ? consumers : producers)
                    : "memory");
     // TMA will complete transactions on these.
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

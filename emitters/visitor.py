@@ -70,12 +70,12 @@ class _Writer:
 
     def _write_slots(self) -> None:
         plan = self.plan
-        barriers = plan.barriers.offset
+        slots = 0
         for name, area in (("Vector", plan.vectors), ("Tile", plan.tiles)):
             if area.bytes:
-                shape = f"{area.offset}, {barriers}, {area.copies}, {area.bytes}"
+                shape = f"{area.offset}, {slots}, {area.copies}, {area.bytes}"
                 self.code.line(f"using {name}Slot = cutfuse::Slot<{shape}>;")
-                barriers += area.copies * plan.barriers.bytes
+                slots += area.copies
         if self.template.swap:
             self.code.line("// The operands are swapped: `row` runs along N, and `column` along M.")
 

@@ -18,7 +18,6 @@ from cutlass_fuse.ir.nodes import Val, exprs_for
 from cutlass_fuse.ir.program import Epilogue, Load, Partial, Section, Store
 
 _STEPS = (64, 32, 16, 8)  # columns
-_BARRIER_BYTES = 16  # for each slot of a ring
 _MOST_LOAD_STAGES = 8
 _MOST_STORE_STAGES = 4
 
@@ -162,7 +161,6 @@ class VisitorPlan:
     vectors: Area = field(default_factory=Area)  # what the producer fetches, for each stage
     filled: Area = field(default_factory=Area)  # the columns that a group fills, for each group
     scratch: Area = field(default_factory=Area)  # a step's reducers, twice for each group
-    barriers: Area = field(default_factory=Area)
 
     @property
     def blocks(self) -> int:
@@ -185,7 +183,7 @@ class VisitorPlan:
     @property
     def areas(self) -> list[Area]:
         """In the order of their addresses. Boxes come first, as they need the most alignment."""
-        return [self.outbox, self.tiles, self.vectors, self.filled, self.scratch, self.barriers]
+        return [self.outbox, self.tiles, self.vectors, self.filled, self.scratch]
 
     @property
     def free_bytes(self) -> int:
@@ -195,7 +193,6 @@ class VisitorPlan:
 def plan_visitor(epilogue: Epilogue, template: GemmTemplate) -> VisitorPlan:
     sections = [SectionPlan(epilogue, section, template) for section in epilogue.sections]
     plan = VisitorPlan(template, sections)
-    plan.barriers = Area(_BARRIER_BYTES, (2 + _MOST_LOAD_STAGES) * template.has_tma)
     _place_vectors(plan)
     _choose_step(plan)
     _deepen_rings(plan)
