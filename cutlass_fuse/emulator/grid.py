@@ -33,7 +33,7 @@ WIDE_TEAM = 4096
 class Grid:
     module: Module
     kernel: Kernel
-    code: list[Step]
+    code: dict[int, Step]
     shape: Triple
     threads: int
     cluster_shape: Triple
@@ -83,7 +83,10 @@ class Grid:
             if not ran and stalled and not started:
                 raise DeadlockError(self._describe_deadlock(teams))
             stalled = not ran or any(team.spinning for team in teams)
-            resident = [cluster for cluster in resident if any(team.strands for team in cluster)]
+            for cluster in [c for c in resident if not any(team.strands for team in c)]:
+                resident.remove(cluster)
+                # Breaks a cycle, so that megabytes of shared memory records are freed at once.
+                cluster[0].block.cluster.blocks.clear()
 
     def _list_variables(self) -> None:
         self.regions += [r for r in self.module.variables.values() if r not in self.regions]

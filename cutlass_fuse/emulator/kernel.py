@@ -61,7 +61,8 @@ class Kernel:
     def __init__(self, source: Source, entry: Function) -> None:
         self.source = source
         self.entry = entry
-        self.statements: list[tuple[str, Scope]] = []
+        self.statements: list[str] = []
+        self.scopes: list[Scope] = []
         self.routines: dict[str, Routine] = {}
         self.local_bytes = 0
         self.static_shared_bytes = 0
@@ -120,10 +121,14 @@ class Kernel:
             elif text.startswith("."):
                 self._read_directive(text, scope)
             elif text:
-                self.statements.append((text, scope))
+                self._append(text, scope)
                 if "call" in text and (call := _CALLEE.search(text)):
                     # Where the callee returns to: it copies the results out of the callee's frame.
-                    self.statements.append((call[0].replace("call", "returned", 1), scope))
+                    self._append(call[0].replace("call", "returned", 1), scope)
+
+    def _append(self, text: str, scope: Scope) -> None:
+        self.statements.append(text)
+        self.scopes.append(scope)
 
     def _read_directive(self, text: str, scope: Scope) -> None:
         if registers := _REGISTERS.match(text):

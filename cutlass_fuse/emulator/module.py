@@ -9,10 +9,9 @@ import numpy as np
 
 from cutlass_fuse.emulator import syntax
 from cutlass_fuse.emulator.errors import InvalidArgumentError
-from cutlass_fuse.emulator.instructions import lazy_code
+from cutlass_fuse.emulator.instructions import Code
 from cutlass_fuse.emulator.kernel import Kernel
 from cutlass_fuse.emulator.memory import Region
-from cutlass_fuse.emulator.team import Step
 from cutlass_fuse.emulator.values import literal_bytes
 
 _POINTER = re.compile(r"(?:generic\()?([A-Za-z_$][\w$]*)\)?(?:\+(\d+))?")
@@ -31,12 +30,12 @@ class Module:
     def kernel(self, entry: str) -> Kernel:
         return self.decoded(entry)[0]
 
-    def decoded(self, entry: str) -> tuple[Kernel, list[Step]]:
+    def decoded(self, entry: str) -> tuple[Kernel, Code]:
         if entry not in self._kernels:
             if entry not in self.entries:
                 raise InvalidArgumentError(f"no kernel `{entry}`; the module has {self.entries}")
             kernel = Kernel(self._source, self._source.functions[entry])
-            self._kernels[entry] = kernel, lazy_code(kernel)
+            self._kernels[entry] = kernel, Code(kernel)
         return self._kernels[entry]
 
     def variable(self, name: str) -> Region:
@@ -55,7 +54,7 @@ class Module:
         return literal_bytes(item, type_name)
 
 
-# A decoded GEMM takes some 10 MB, which bounds how many are worth keeping.
+# A decoded GEMM takes several megabytes, which bounds how many are worth keeping.
 @functools.lru_cache(maxsize=16)
-def _parse(ptx: str) -> tuple[syntax.Source, dict[str, tuple[Kernel, list[Step]]]]:
+def _parse(ptx: str) -> tuple[syntax.Source, dict[str, tuple[Kernel, Code]]]:
     return syntax.parse_module(ptx), {}

@@ -136,7 +136,7 @@ class Team:
                 strand.wait = None
         ran = False
         while ready := self._ready_strands():
-            stop = ready[1].address if len(ready) > 1 else len(self.grid.code)
+            stop = ready[1].address if len(ready) > 1 else len(self.grid.kernel.statements)
             self._run_strand(ready[0], stop)
             ran = True
         return ran
@@ -205,13 +205,14 @@ class Team:
         if not self.strands:
             self.queues.finish()
             self.registers.clear()
+            del self.registers.team
         self.block.retire(before - len(self.live.warps))
         return RESCHEDULE
 
     def describe(self, lanes: Lanes, address: int) -> str:
         lane = lanes.indices[0]
         block = tuple(self.block_coordinates[lane].tolist())
-        text = " ".join(self.grid.kernel.statements[address][0].split())
+        text = " ".join(self.grid.kernel.statements[address].split())
         text = text if len(text) <= 200 else f"{text[:120]} ... {text[-70:]}"
         others = f" and {lanes.count - 1} more" if lanes.count > 1 else ""
         return f"block {block}, thread {self.threads[lane]}{others}, at `{text}`"

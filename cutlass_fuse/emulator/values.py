@@ -47,10 +47,15 @@ class Value:
 
 def register(type_name: str) -> Value:
     """A new register, which holds NaN until it is written."""
+    return Value(TYPES[type_name].itemsize, _unwritten(type_name))
+
+
+@functools.cache
+def _unwritten(type_name: str) -> Callable[[Team], Array]:
     dtype = TYPES[type_name]
     if type_name == "pred":
-        return Value(1, lambda team: np.ones(team.width, dtype))
-    return Value(dtype.itemsize, lambda team: poison(team.width * dtype.itemsize).view(dtype))
+        return lambda team: np.ones(team.width, dtype)
+    return lambda team: poison(team.width * dtype.itemsize).view(dtype)
 
 
 def per_team(size: int, number: Callable[[Team], int | Array]) -> Value:

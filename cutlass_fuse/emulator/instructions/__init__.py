@@ -32,17 +32,19 @@ from cutlass_fuse.emulator.team import RESCHEDULE, Lanes, Step, Team
 _STATEMENT = re.compile(r"(?:@(!?\s*[\w%$]+)\s+)?([\w.:]*)(.*)", re.S)
 
 
-def lazy_code(kernel: Kernel) -> list[Step]:
-    def first_run(address: int, team: Team) -> int | None:
-        step = code[address] = _decode(kernel, address)
-        return step(team)
+class Code(dict[int, Step]):
+    """A kernel's steps, by address."""
 
-    code: list[Step] = [functools.partial(first_run, i) for i in range(len(kernel.statements))]
-    return code
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def __missing__(self, address: int) -> Step:
+        step = self[address] = _decode(self._kernel, address)
+        return step
 
 
 def _decode(kernel: Kernel, address: int) -> Step:
-    guard, opcode, operands = _STATEMENT.findall(kernel.statements[address][0])[0]
+    guard, opcode, operands = _STATEMENT.findall(kernel.statements[address])[0]
     name, entry = _look_up(opcode)
     decoding = Instruction(kernel, address, opcode, name, operands)
     step = entry.decode(decoding)

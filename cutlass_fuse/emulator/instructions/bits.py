@@ -13,7 +13,7 @@ from cutlass_fuse.emulator.instructions.decoding import (
     operation,
 )
 from cutlass_fuse.emulator.team import Step, Team
-from cutlass_fuse.emulator.values import TYPES, UNSIGNED, Array
+from cutlass_fuse.emulator.values import TYPES, UNSIGNED, Array, Value
 
 _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
@@ -31,10 +31,14 @@ def move(decoding: Instruction, opcode: Opcode) -> Step:
         return lambda team: team.write(result, address(team).astype(UNSIGNED[size]))
     value = decoding.value(source, type_name)
     if value.size == size:
-        # The very same array, so that a `wgmma` in flight still reaches the copy.
-        return lambda team: team.write(result, team.registers[value])
+        return functools.partial(_share, result, value)
     read = decoding.reader(source, type_name)
     return lambda team: team.write(result, read(team))
+
+
+def _share(target: Value, source: Value, team: Team) -> None:
+    """The very same array, so that a `wgmma` in flight still reaches the copy."""
+    team.write(target, team.registers[source])
 
 
 def _pack_or_unpack(decoding: Instruction, size: int) -> Step:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from cutlass_fuse.emulator.values import TYPES, UNSIGNED, Array, Value, constant
 
 Reader = Callable[[Team], Array]
 Writer = Callable[[Team, Array], None]
+
+_Function = Callable[..., Array]
+_Type = np.dtype[Any]
 
 _LITERAL_START = frozenset("-0123456789")
 
@@ -68,7 +72,7 @@ class Opcode:
 class Operation:
     """A function of its operands alone, with the PTX types of its result and of each of them."""
 
-    function: Callable[..., Array]
+    function: _Function
     result: str
     sources: tuple[str, ...]
 
@@ -77,7 +81,7 @@ class Instruction:
     def __init__(self, kernel: Kernel, address: int, opcode: str, name: str, operands: str) -> None:
         self.kernel = kernel
         self.address = address
-        self.scope = kernel.statements[address][1]
+        self.scope = kernel.scopes[address]
         self.operands = syntax.split_operands(operands)
         self.text, self.name = opcode, name
 
@@ -102,20 +106,15 @@ class Instruction:
         if value.size != dtype.itemsize:
             held, bits = UNSIGNED[value.size], UNSIGNED[dtype.itemsize]
             return lambda team: team.registers[value].view(held).astype(bits).view(dtype)
-
-        def read(team: Team) -> Array:
-            array = team.registers[value]
-            return array if array.dtype is dtype else array.view(dtype)
-
-        return read
+        return partial(_read, value, dtype)
 
     def writer(self, text: str, type_name: str) -> Writer:
         """A register wider than the type is extended, by sign if the type is signed."""
         if text == "_":
-            return lambda team, values: None
+            return _discard
         value, dtype = self.value(text), TYPES[type_name]
         if value.size == dtype.itemsize:
-            return lambda team, values: team.write(value, values)
+            return partial(_write, value)
         narrow = dtype if dtype.kind == "i" else UNSIGNED[dtype.itemsize]
         wide = UNSIGNED[value.size]
         return lambda team, values: team.write(value, values.view(narrow).astype(wide))
@@ -131,29 +130,73 @@ class Instruction:
         base, _, offset = text.strip("[]").partition("+")
         value, displacement = self.value(base), int(offset or "0", 0)
         if value.size == 8:
-            start = self.reader(base, "s64")
-            return (lambda team: start(team) + displacement) if displacement else start
-        start, wrapped = self.reader(base, "u32"), np.uint32(displacement % (1 << 32))
-        return lambda team: (start(team) + wrapped).astype(np.int64)
+            return partial(_wide_address, value, displacement)
+        return partial(_narrow_address, self.reader(base, "u32"), displacement % (1 << 32))
 
     def apply(self, operation: Operation) -> Step:
         """The step that writes the operation's result to the first operand."""
         function, (target, *texts) = operation.function, self.operands
         if len(texts) != len(operation.sources):
             raise UnsupportedError(f"{self.text} is not emulated with {len(texts)} sources")
-        readers = list(map(self.reader, texts, operation.sources))
         result = self.value(target)
-        if result.size != TYPES[operation.result].itemsize or len(readers) > 3:
-            write = self.writer(target, operation.result)
-            return lambda team: write(team, function(*[read(team) for read in readers]))
-        # Most of the time goes here, so the common shapes are spelled out.
-        a, b, c = (readers * 3)[:3]
-        if len(readers) == 1:
-            return lambda team: team.write(result, function(a(team)))
-        if len(readers) == 2:
-            return lambda team: team.write(result, function(a(team), b(team)))
-        return lambda team: team.write(result, function(a(team), b(team), c(team)))
+        arguments: list[object] = [function, result]
+        plain = result.size == TYPES[operation.result].itemsize and len(texts) <= len(_APPLY)
+        for text, type_name in zip(texts, operation.sources, strict=True):
+            value, dtype = self.value(text.lstrip("!"), type_name), TYPES[type_name]
+            plain = plain and value.size == dtype.itemsize and text[0] != "!"
+            arguments += value, dtype
+        if plain:
+            return partial(_APPLY[len(texts) - 1], *arguments)
+        readers = list(map(self.reader, texts, operation.sources))
+        write = self.writer(target, operation.result)
+        return lambda team: write(team, function(*[read(team) for read in readers]))
 
+
+# The commonest steps are partials of the functions below. A closure is several objects, and
+# scanning those of a few kernels cost the garbage collector more time than running them took.
+
+
+def _read(value: Value, dtype: _Type, team: Team) -> Array:
+    array = team.registers[value]
+    return array if array.dtype is dtype else array.view(dtype)
+
+
+def _write(value: Value, team: Team, values: Array) -> None:
+    team.write(value, values)
+
+
+def _discard(team: Team, values: Array) -> None:
+    """Writes to the sink, `_`."""
+
+
+def _wide_address(base: Value, displacement: int, team: Team) -> Array:
+    start = team.registers[base].view(np.int64)
+    return start + displacement if displacement else start
+
+
+def _narrow_address(base: Reader, displacement: int, team: Team) -> Array:
+    return (base(team) + displacement).astype(np.int64)
+
+
+def _apply_1(function: _Function, result: Value, a: Value, a_type: _Type, team: Team) -> None:
+    team.write(result, function(_read(a, a_type, team)))
+
+
+def _apply_2(
+    function: _Function, result: Value, a: Value, a_type: _Type, b: Value, b_type: _Type, team: Team
+) -> None:
+    team.write(result, function(_read(a, a_type, team), _read(b, b_type, team)))
+
+
+def _apply_3(
+    function: _Function, result: Value, a: Value, a_type: _Type, b: Value, b_type: _Type,
+    c: Value, c_type: _Type, team: Team,
+) -> None:  # fmt: skip
+    sources = _read(a, a_type, team), _read(b, b_type, team), _read(c, c_type, team)
+    team.write(result, function(*sources))
+
+
+_APPLY: tuple[Callable[..., None], ...] = (_apply_1, _apply_2, _apply_3)
 
 Handler = Callable[[Instruction, Opcode], Step]
 OperationHandler = Callable[[Opcode], Operation]
@@ -194,7 +237,7 @@ def operation(
     """Registers the handler of a pure operation. It is called once for each spelling."""
 
     def register(handler: OperationHandler) -> OperationHandler:
-        @functools.cache
+        @cache
         def build(text: str, name: str) -> Operation:
             opcode = Opcode(text, name)
             built = handler(opcode)
