@@ -9,7 +9,6 @@ import numpy as np
 
 from cutlass_fuse.compiler import Binary
 from cutlass_fuse.dtypes import DType
-from cutlass_fuse.errors import FusionError
 from cutlass_fuse.launch import Block, Buffer, Launch, Pointer, Scalar, TensorMap
 from cutlass_fuse.planner import Kernel, Plan
 from cutlass_fuse.runtime.device import Device, address_of, aligned_bytes
@@ -63,10 +62,7 @@ class Executable:
                 for index, source, offset in self._pointers:
                     words[index] = values[source] + offset
                 for view, index, source in self._scalars:
-                    try:
-                        view[index] = values[source]
-                    except ValueError:
-                        raise FusionError(f"{values[source]} does not fit in 64 bits") from None
+                    view[index] = values[source]
                 for field in self._maps:
                     address = values[field.source] + field.offset
                     if field.address is None:

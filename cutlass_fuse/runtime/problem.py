@@ -10,6 +10,7 @@ from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.ir.nodes import Fusion
 from cutlass_fuse.planner import Options, Plan, plan_array, plan_fusion
+from cutlass_fuse.runtime.checks import name_of
 from cutlass_fuse.specs import TensorSpec
 
 
@@ -33,7 +34,7 @@ class Problem:
         for value, spec in zip(values, self.inputs, strict=True):
             if spec is not None and spec.dtype is DType.f64:
                 raise FusionError(
-                    f"{value.label or 'a tensor'} is float64, which the kernels do not support",
+                    f"{name_of(value)} is float64, which the kernels do not support",
                     hint="cast it to float32; float64 runs only on the CPU, outside `cf.emulate`",
                 )
         options = replace(self.options, **changes)
