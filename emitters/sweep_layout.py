@@ -193,7 +193,7 @@ def plan_teams(row: Variable, loops: list[Loop], threads: int, sm_count: int) ->
         narrowest = min(access.buffer.dtype.itemsize for access in longest.accesses)
         size = min(size, max(_SECTOR_BYTES // (longest.width * narrowest), 2), 8)
     elif across and across >= along and row.extent >= 4:
-        # Small teams merge quickly, but there must be a block for each SM, and 8 rows fill a sector.
+        # Small teams merge quickly, but each SM needs a block. Eight rows fill a sector.
         block_rows = min(max(_power_below(row.extent // sm_count), 8), threads // 8)
         size = min(size, threads // min(block_rows, _power_above(row.extent)))
         spacing = threads // size

@@ -53,7 +53,8 @@ def _rounding(name: str, reference: Callable[[Any], Any], doc: str, *aliases: st
 # Arithmetic. Integers wrap, and dividing one by zero gives 0.
 ADD = Op("add", 2, np.add, "`a + b`", cuda={"float": "{0} + {1}"}, kinds=ANY, bound=_ROUNDED,
          partials=lambda y, a, b: (1, 1))
-SUB = Op("sub", 2, np.subtract, "`a - b`", cuda={"float": "{0} - {1}"}, kinds=NUMBER,
+# Never part of an FMA: in `z - z.amax()`, an unrounded product z could be far above its maximum.
+SUB = Op("sub", 2, np.subtract, "`a - b`", cuda={"float": "__fsub_rn({0}, {1})"}, kinds=NUMBER,
          bound=_ROUNDED, aliases=("subtract",), partials=lambda y, a, b: (1, -1))
 MUL = Op("mul", 2, np.multiply, "`a * b`", cuda={"float": "{0} * {1}"}, kinds=ANY,
          bound=_ROUNDED, aliases=("multiply",), partials=lambda y, a, b: (b, a))
@@ -138,10 +139,9 @@ RSQRT = Op("rsqrt", 1, lambda x: 1 / np.sqrt(x), "`1 / sqrt(x)`", instructions=4
            partials=lambda y, x: (-0.5 * y * y * y,))
 HYPOT = Op("hypot", 2, np.hypot, "`sqrt(a * a + b * b)`, with no overflow", instructions=22,
            bound=_RELATIVE, partials=lambda y, a, b: (a / y, b / y))
-EXP = Op("exp", 1, np.exp, "`e ** x`", instructions=2,
-         bound="2**-21 * max(1, abs(x)) * y", partials=lambda y, x: (y,))
-EXP2 = Op("exp2", 1, np.exp2, "`2 ** x`", bound=_CLOSE,
-          partials=lambda y, x: (y * math.log(2),))
+EXP = Op("exp", 1, np.exp, "`e ** x`", instructions=2, bound="2**-21 * max(1, abs(x)) * y",
+         partials=lambda y, x: (y,))
+EXP2 = Op("exp2", 1, np.exp2, "`2 ** x`", bound=_CLOSE, partials=lambda y, x: (y * math.log(2),))
 EXPM1 = Op("expm1", 1, np.expm1, "`exp(x) - 1`", instructions=11,
            bound="2**-20 * max(1, x) * abs(y)", partials=lambda y, x: (y + 1,))
 LOG = Op("log", 1, np.log, "The natural logarithm", instructions=16, bound=_MIXED,
@@ -192,9 +192,8 @@ ATANH = Op("atanh", 1, np.arctanh, "The inverse hyperbolic tangent", instruction
 # Activations.
 RELU = Op("relu", 1, lambda x: np.maximum(x, 0), "`maximum(x, 0)`", kinds=NUMBER,
           partials=lambda y, x: (~(y <= 0),))
-SIGMOID = Op("sigmoid", 1, ref.sigmoid, "`1 / (1 + exp(-x))`", instructions=4,
-             bound="2**-21 * max(1, -x) * y",
-             aliases=("expit",), partials=lambda y, x: (y * (1 - y),))
+SIGMOID = Op("sigmoid", 1, ref.sigmoid, "`1 / (1 + exp(-x))`", instructions=4, aliases=("expit",),
+             bound="2**-21 * max(1, -x) * y", partials=lambda y, x: (y * (1 - y),))
 SILU = Op("silu", 1, lambda x: x * ref.sigmoid(x), "`x * sigmoid(x)`", instructions=5,
           bound=_SCALED, partials=lambda y, x: (x.silu_slope(),))
 GELU = Op("gelu", 1, ref.gelu, "x times the normal distribution function",
@@ -202,8 +201,7 @@ GELU = Op("gelu", 1, ref.gelu, "x times the normal distribution function",
 GELU_TANH = Op("gelu_tanh", 1, ref.gelu_tanh, '`gelu(x, approximate="tanh")`', instructions=7,
                bound=_SCALED, public=False, partials=lambda y, x: (x.gelu_tanh_slope(),))
 SOFTPLUS = Op("softplus", 1, ref.softplus, "`log(1 + exp(x))`", instructions=11,
-              bound="2**-20 * max(1, -x) * y",
-              partials=lambda y, x: (x.sigmoid(),))
+              bound="2**-20 * max(1, -x) * y", partials=lambda y, x: (x.sigmoid(),))
 LOGSIGMOID = Op("logsigmoid", 1, lambda x: -ref.softplus(-x), "`log(sigmoid(x))`",
                 cuda="-cf::softplus(-{0})", instructions=11, bound="2**-20 * max(1, x) * -y",
                 partials=lambda y, x: ((-x).sigmoid(),))

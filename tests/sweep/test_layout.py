@@ -74,3 +74,11 @@ def test_a_transposition_fills_sectors_on_both_sides():
 
 def test_one_long_row_is_spread_over_the_gpu():
     assert kernel_of(lambda x: x + 1, (2**24,)).launch.grid[0] >= 132
+
+
+def test_a_product_is_rounded_before_its_maximum_is_subtracted():
+    # ptxas may fuse a bare `sub.f32` with the product, which an emulated run would not show. Logits
+    # masked with the least float would then be far above their maximum, and their softmax NaN.
+    ptx = kernel_of(lambda x: softmax(x * 0.3), (64, 64)).ptx
+    assert "sub.rn.f32" in ptx
+    assert "sub.f32" not in ptx
