@@ -170,7 +170,9 @@ class IrBuilder:
             return self.full(index.shape, missing, source.dtype)
         return self.define(nodes.GatherOp(axis, inputs=(source, index)), source.dtype, index.shape)
 
-    def reduce(self, kind: nodes.Reduction, x: Val, axes: Sequence[int]) -> Val:
+    def reduce(
+        self, kind: nodes.Reduction, x: Val, axes: Sequence[int], first_wins: bool = False
+    ) -> Val:
         """The result has the input's dtype, or i64 for a position. Booleans must be cast first."""
         axes = tuple(sorted(axes))
         dtype = DType.i64 if kind in ("argmax", "argmin") else x.dtype
@@ -181,7 +183,7 @@ class IrBuilder:
             return self.full(shape, _IDENTITIES[kind], dtype)
         if math.prod(shape) == x.numel > 0 and kind in ("sum", "amax", "amin"):
             return self.squeeze(x, axes)
-        return self.define(nodes.ReductionOp(kind, axes, inputs=(x,)), dtype, shape)
+        return self.define(nodes.ReductionOp(kind, axes, first_wins, inputs=(x,)), dtype, shape)
 
     def matmul(
         self,

@@ -207,10 +207,14 @@ class GatherOp(Expr):
 
 @dataclass(unsafe_hash=True)
 class ReductionOp(Expr):
-    """Reduces `axes` (ascending) and drops them. argmax and argmin count through them row-major."""
+    """Reduces `axes` (ascending) and drops them. argmax and argmin count through them row-major.
+
+    With `first_wins`, tied extremes do not share the gradient, as in torch's `max(dim)`.
+    """
 
     kind: Reduction
     axes: tuple[int, ...]
+    first_wins: bool = False
 
 
 @dataclass(unsafe_hash=True)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.index import Index, address_of
-from cutlass_fuse.ir.nodes import Shape, Val
+from cutlass_fuse.ir.nodes import CastOp, Shape, Val, ViewOp
 from cutlass_fuse.launch import Buffer
+from cutlass_fuse.planner.notes import name_of
 from cutlass_fuse.planner.views import Place, is_exact
 from cutlass_fuse.specs import MAX_ALIGNMENT, TensorSpec, contiguous_strides
 
@@ -26,6 +27,13 @@ class Home:
 
 def workspace(name: str, dtype: DType, count: int) -> Buffer:
     return Buffer(name, dtype, "workspace", 0, MAX_ALIGNMENT, count * dtype.itemsize)
+
+
+def _name(value: Val) -> str:
+    """The user's name for the value, or else that of the op that computes it."""
+    while not value.label and isinstance(value.definition, ViewOp | CastOp):
+        value = value.operands[0]
+    return value.label or (name_of(value.definition) if value.definition else "input")
 
 
 def temporary_dtype(value: Val) -> DType:
@@ -46,7 +54,7 @@ def temporary(value: Val, transposed: bool = False) -> Home:
     if padded:
         padded[-1] += -padded[-1] % (MAX_ALIGNMENT // dtype.itemsize)
     strides = contiguous_strides(padded)
-    buffer = workspace(value.label or "temporary", dtype, math.prod(padded))
+    buffer = workspace(_name(value), dtype, math.prod(padded))
     return Home(buffer, tuple(strides[axis] for axis in order))
 
 
@@ -75,15 +83,20 @@ class Memory:
             if spec is None:
                 self.numbers[value] = slot
             else:
-                name = value.label or "input"
-                buffer = Buffer(name, spec.dtype, "input", slot, spec.alignment, spec.nbytes)
+                buffer = Buffer(
+                    _name(value), spec.dtype, "input", slot, spec.alignment, spec.nbytes
+                )
                 self.stored[value] = Home(buffer, spec.strides)
         wanted = zip(fusion.outputs, outputs, strict=True)
         for slot, (value, spec) in enumerate(wanted, first_slots[1]):
             if value.numel:
-                name = value.label or "output"
+                name = value.label or f"output{slot - first_slots[1] if len(outputs) > 1 else ''}"
                 buffer = Buffer(name, spec.dtype, "output", slot, spec.alignment, spec.nbytes)
                 self.demand(value, Home(buffer, spec.strides))
+
+    def __contains__(self, value: object) -> bool:
+        """Whether `value` is to be had without computing it from its operands."""
+        return value in self.stored or value in self.replaced
 
     def demand(self, value: Val, home: Home) -> None:
         self.pending.setdefault(value, []).append(home)

@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from cutlass_fuse.ir import nodes
+from cutlass_fuse.ir import nodes, program
 from cutlass_fuse.ir.nodes import Expr
 
 
@@ -11,7 +11,7 @@ def name_of(expr: Expr) -> str:
     match expr:
         case nodes.Pointwise(op):
             return op.name
-        case nodes.ReductionOp(kind):
+        case nodes.ReductionOp(kind) | program.Fold(kind):
             return "var" if kind == "deviation" else kind
     return type(expr).__name__.removesuffix("Op").lower()
 

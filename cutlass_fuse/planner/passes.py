@@ -18,6 +18,7 @@ from cutlass_fuse.planner.reductions import SMALL_WORK, chunk_length, in_chunks
 from cutlass_fuse.planner.views import Place
 
 _FEW_ROWS = 64  # Fewer rows than this, if they are long, leave most SMs idle.
+_MOST_CHAINED_REDUCTIONS = 4
 _SHORT_ROW = 8  # elements; a shorter row does not fill one vector access
 
 
@@ -127,13 +128,14 @@ class Passes:
         self._level_of: dict[Buffer, int] = {}
 
     def write(self, values: Iterable[Val]) -> None:
-        """Plans the pending writes of `values`, after whatever those need in memory."""
-        stack = [list(values)]
+        """Plans writing `values` wherever they are wanted, after what they need in memory."""
+        values = list(values)
+        stack = [values, *([value] for value in reversed(self._checkpoints(values)))]
         while stack:
+            for value in stack[-1]:
+                self._memory.keep(value)
             wanted = [value for value in dict.fromkeys(stack[-1]) if value in self._memory.pending]
             missing = self._try_to_write(wanted)
-            for value in missing:
-                self._memory.keep(value)
             if missing:
                 stack.append(missing)
             else:
@@ -150,6 +152,20 @@ class Passes:
                 sweeps.append(program.Sweep(passes))
         self._levels, self._level_of = [], {}
         return sweeps
+
+    def _checkpoints(self, values: list[Val]) -> list[Val]:
+        """Values to store along a chain of reductions, each of which recomputes all before it."""
+        depths: dict[Val, int] = {}
+        found = []
+        for expr in exprs_for(values, known=self._memory):
+            depth = max((depths.get(value, 0) for value in expr.inputs), default=0)
+            if isinstance(expr, nodes.ReductionOp):
+                if depth >= _MOST_CHAINED_REDUCTIONS:
+                    found.append(expr.inputs[0])
+                    depth = depths[expr.inputs[0]] = 0
+                depth += 1
+            depths.update(dict.fromkeys(expr.outputs, depth))
+        return found
 
     def _try_to_write(self, values: list[Val]) -> list[Val]:
         """Plans all the writes, or none and says what is missing."""

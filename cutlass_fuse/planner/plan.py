@@ -103,12 +103,14 @@ class Plan:
                     lines.append(f"     {label:6} {text}")
         lines += [f"note: {note}" for note in self.notes]
         outputs = (f"{spec.dtype}{list(spec.shape)}" for spec in self.outputs)
-        lines.append(f"outputs: {', '.join(dict.fromkeys(outputs))}")
+        lines.append(f"outputs: {textwrap.shorten(', '.join(outputs), 400)}")
         lines.append(
             f"bytes moved: {_size(self.bytes_moved)}, against {_size(self.unfused_bytes)} unfused; "
             f"workspace: {_size(self.workspace_bytes)}"
         )
         return "\n".join(lines)
+
+    __repr__ = __str__
 
 
 def _find(buffers: Iterable[Buffer], space: str, slot: int) -> Buffer | None:

@@ -49,7 +49,7 @@ def chunk_length(expr: ReductionOp) -> int | None:
     source, results = expr.inputs[0], expr.output.numel
     length = source.numel // results
     is_contiguous = all(n == 1 for n in source.shape[max(expr.axes, default=0) + 1 :])
-    enough = 128 if is_contiguous else 2**15
+    enough = 128 if is_contiguous else 2**12
     if source.numel <= SMALL_WORK or (results >= enough and length < 2**31):
         return None
     wanted = max(4096 if is_contiguous else 64, min(2 * source.numel // SMALL_WORK, 2**24))

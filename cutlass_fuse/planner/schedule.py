@@ -104,8 +104,6 @@ class Scheduler:
             memory.keep(value)
         written = [value for value in region.pieces if value in memory.pending]
         while (draft := Draft(region, memory, written)).missing:
-            for value in draft.missing:
-                memory.keep(value)
             passes.write(draft.missing)
         product = region.product
         cost, fingerprint = draft.summarize()

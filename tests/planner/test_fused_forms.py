@@ -212,9 +212,9 @@ def test_half_a_llama_layer(device):
         normed = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6) * gamma
         return h + (F.silu(normed @ gate.T) * (normed @ up.T)) @ down.T
 
-    args = arrays((2, 40, 128), (2, 40, 128))
-    wo, gate, up, down = arrays((128, 128), (200, 128), (200, 128), (128, 200), scale=0.08)
-    args += [wo, *arrays((128,)), gate, up, down]
+    args = arrays((2, 40, 128), (2, 40, 192))
+    wo, gate, up, down = arrays((192, 128), (200, 192), (200, 192), (192, 200), scale=0.08)
+    args += [wo, *arrays((192,)), gate, up, down]
     fused = cf.fuse(half_layer).with_config(PINGPONG)
     result = device.run(fused, *args)
     expected = half_layer(*(torch.from_numpy(a.astype(float)) for a in args)).numpy()
