@@ -1,5 +1,6 @@
 """What the lanes of a warp do together: shuffles, votes and reductions."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -45,16 +46,9 @@ def shuffle(decoding: Instruction, opcode: Opcode) -> Step:
     target, _, flag = decoding.operands[0].partition("|")
     write, write_flag = decoding.writer(target, "b32"), decoding.writer(flag or "_", "pred")
     data, operand, bounds = (decoding.reader(text, "s32") for text in decoding.operands[1:4])
-    # Most shuffles have constant operands, which are the same arrays each time.
-    routes: dict[bytes, tuple[Array, Array]] = {}
 
     def body(team: Team, members: Array) -> None:
-        b, c = operand(team), bounds(team)
-        key = b.tobytes() + c.tobytes()
-        if (route := routes.get(key)) is None:
-            routes.clear()
-            route = routes[key] = _route(mode, b, c)
-        source, in_range = route
+        source, in_range = _route(mode, operand(team).tobytes(), bounds(team).tobytes())
         values = data(team).take(source)
         if not team.active.full:
             # What is read from a lane that takes no part is undefined.
@@ -65,8 +59,10 @@ def shuffle(decoding: Instruction, opcode: Opcode) -> Step:
     return _collective(decoding, body)
 
 
-def _route(mode: str, b: Array, c: Array) -> tuple[Array, Array]:
+@functools.lru_cache(maxsize=64)
+def _route(mode: str, operands: bytes, bounds: bytes) -> tuple[Array, Array]:
     """The lane of the team that each lane reads, and whether the one it named was in range."""
+    b, c = np.frombuffer(operands, np.int32), np.frombuffer(bounds, np.int32)
     position = np.arange(len(b))
     lane, b, segment = position % WARP, b & 31, c >> 8 & 31
     bound = lane & segment | c & 31 & ~segment
