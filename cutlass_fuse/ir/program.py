@@ -1,8 +1,8 @@
 """What one kernel computes, for one element. The planner writes these and the emitters read them.
 
-All values here are scalars, defined by the leaves below and by `Constant`, `Pointwise`, `CastOp` and
-`LoopOp`. Addresses count elements from the start of a buffer, and may need 64 bits. Where a loop
-variable is past its extent nothing may be read, written, reduced or looped over.
+All values here are scalars, defined by the leaves below and by `Constant`, `Pointwise`, `CastOp`
+and `LoopOp`. Addresses count elements from the start of a buffer, and may need 64 bits. Where a
+loop variable is past its extent nothing may be read, written, reduced or looped over.
 """
 
 from dataclasses import dataclass, field
@@ -50,6 +50,19 @@ class Fold(Expr):
 
     kind: Reduction
     variable: Variable
+
+
+@dataclass(unsafe_hash=True)
+class TileFold(Expr):
+    """In an epilogue: its input, reduced over the run of `columns` columns that the element is in.
+
+    Runs start at multiples of their length, a multiple of 8 that divides the tile, and end early
+    where the section does. The operands are not swapped, and the section starts where a run does.
+    The input may use other folds, but no full-tile load. The kind is not a position.
+    """
+
+    kind: Reduction
+    columns: int
 
 
 @dataclass(frozen=True)
@@ -107,11 +120,15 @@ class Epilogue:
 
     An input may be the very memory of an output, if each element is read at the index it is
     written at. Scalars of all sections belong to one fusion.
+
+    With `adjacent_pairs`, the GEMM is neither paired nor swapped, and the epilogue reads as that of
+    a paired one all the same: the halves at column j are the product's columns 2j and 2j + 1.
     """
 
     batch: Variable
     row: Variable
     sections: list[Section]
+    adjacent_pairs: bool = False
 
 
 @dataclass
