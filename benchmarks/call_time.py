@@ -10,6 +10,7 @@ import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,13 +64,16 @@ def microseconds(call: Callable[[], object], count: int, rounds: int = 15) -> fl
 
 
 def new_process_seconds() -> float:
-    def run() -> float:
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-        subprocess.run([sys.executable, "-c", NEW_PROCESS], check=True, env=environment)
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-
-    return min(run() for _ in range(5))
+    """With Python's bytecode cached, as it is in an installed package."""
+    times = []
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        environment = {**os.environ, **settings, "OPENBLAS_NUM_THREADS": "1"}
+        for _ in range(5):
+            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+            subprocess.run([sys.executable, "-c", NEW_PROCESS], check=True, env=environment)
+            times.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
+    return min(times)
 
 
 def tensor(*shape: int) -> torch.Tensor:

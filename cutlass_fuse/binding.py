@@ -44,7 +44,7 @@ class Bound(NamedTuple):
     def flatten(self, out: Any) -> list[Array]:
         """`out=`, in the order of the runner's outputs."""
         if not self.runner.is_array:
-            return list(leaves(out)) if isinstance(out, (tuple, list, dict)) else [out]
+            return list(out) if isinstance(out, (tuple, list)) else [out]
         count = len(self.runner.fusions)
         lists = out if isinstance(out, tuple) else (out,)
         if not all(isinstance(each, list) and len(each) == count for each in lists):

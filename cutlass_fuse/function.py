@@ -41,7 +41,7 @@ class FusedFunction:
         if isinstance(function, FusedFunction):
             function = function.function
         functools.update_wrapper(self, function, updated=())
-        self.function = function
+        self.function: Callable[..., Any] = function
         self.options = options
         self.trace_options = trace_options
         self.__fused__ = (function, trace_options)
@@ -175,7 +175,7 @@ class FusedFunction:
         for part in self._name.split("."):
             named = getattr(named, part, None)
         if named is self:
-            return self._name
+            return str(self._name)
         is_variant = isinstance(named, FusedFunction) and named.function is self.function
         return FusedFunction, (
             named if is_variant else self.function,

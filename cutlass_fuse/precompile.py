@@ -49,7 +49,7 @@ def precompile(
         rows = _Rows(given)
         for shaping in rows.shapings():
 
-            def code(size: int, shaping: Sequence[int | None] = shaping) -> Hashable:
+            def code(size: int, shaping: Sequence[int | None] = shaping) -> list[str]:
                 extents = _fill(shaping, size)
                 bound = bind(rows.resize(args, extents), rows.resize(kwargs, extents))
                 return [kernel.source for kernel in plan(bound).kernels]

@@ -4,6 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,15 @@ def _reader_for(value: object) -> _Reader:
         return attrgetter("shape", "dtype", "device")
     if isinstance(value, TensorSpec):
         return attrgetter("shape", "dtype")
-    if isinstance(value, bool | np.bool_ | str | bytes | range | np.dtype | None):
+    # Reading `x.device` or `self.method` makes a new object each time.
+    is_made_anew = isinstance(value, getattr(sys.modules.get("torch"), "device", ()))
+    is_made_anew |= isinstance(value, MethodType)
+    if is_made_anew or isinstance(value, bool | np.bool_ | str | bytes | range | np.dtype | None):
         return lambda constant: (type(constant), constant)
+    if isinstance(value, set | frozenset):
+        return frozenset
+    if isinstance(value, slice):
+        return repr
     if isinstance(value, int | float | np.number):
         return type
     if isinstance(value, tuple) or type(value) is list:

@@ -14,12 +14,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "device(**settings): `cf.emulate`'s settings for `device`")
     config.addinivalue_line("markers", "emulated: needs the emulator, so is skipped with --gpu")
+    config.addinivalue_line("markers", "gpu: needs a real GPU, so is skipped without --gpu")
     devices.ON_GPU = config.getoption("--gpu")
 
 
 def pytest_runtest_setup(item):
     if devices.ON_GPU and item.get_closest_marker("emulated"):
         pytest.skip("needs the emulator")
+    if not devices.ON_GPU and item.get_closest_marker("gpu"):
+        pytest.skip("needs --gpu")
 
 
 @pytest.fixture(scope="session", autouse=True)

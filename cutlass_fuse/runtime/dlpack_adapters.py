@@ -6,7 +6,7 @@ import importlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
@@ -16,6 +16,9 @@ from cutlass_fuse.runtime import dlpack
 from cutlass_fuse.runtime.library import Array, GpuLibrary, Site, strided_spec
 from cutlass_fuse.runtime.numpy_adapter import NUMPY
 from cutlass_fuse.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from cutlass_fuse.runtime.driver import CudaDevice
 
 
 class _DLPackSite(Site):
@@ -93,8 +96,8 @@ class CuPy(GpuLibrary):
 class _Pending:
     """A JAX array that kernels are still writing. Whoever imports it is made to wait for them."""
 
-    def __init__(self, array: Array, site: _JaxSite, event: int) -> None:
-        self._array, self._site, self._event = array, site, event
+    def __init__(self, array: Array, gpu: CudaDevice, event: int) -> None:
+        self._array, self._gpu, self._event = array, gpu, event
 
     def __dlpack_device__(self) -> tuple[int, int]:
         device_type, ordinal = self._array.__dlpack_device__()
@@ -102,9 +105,9 @@ class _Pending:
 
     def __dlpack__(self, *, stream: int | None = None) -> object:
         if stream is None:
-            self._site._gpu.wait(self._event)
+            self._gpu.wait(self._event)
         else:
-            self._site._gpu.order(stream, after=self._event)
+            self._gpu.order(stream, after=self._event)
         return self._array.__dlpack__(stream=stream)
 
 
@@ -133,7 +136,7 @@ class _JaxSite(_DLPackSite):
     def deliver(self, outputs: list[Array]) -> list[Array]:
         self._gpu.record(self._event, self._stream)
         consumer = importlib.import_module("jax.dlpack")
-        return [consumer.from_dlpack(_Pending(array, self, self._event)) for array in outputs]
+        return [consumer.from_dlpack(_Pending(array, self._gpu, self._event)) for array in outputs]
 
     def close(self) -> None:
         self._gpu.record(self._event, self._stream)

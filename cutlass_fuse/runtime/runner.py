@@ -58,7 +58,7 @@ class Runner:
         self.derived: dict[Hashable, Any] = {}
         self._inputs = [value for fusion in self.fusions for value in fusion.inputs]
         self._outputs = [value for fusion in self.fusions for value in fusion.outputs]
-        self._calls: dict[Hashable, Call] = {}
+        self._calls: dict[object, Call] = {}
         # The same calls, by what is quickest to read from torch's CUDA tensors.
         self._warm: dict[Hashable, tuple[Call, Site]] = {}
         self._torch: Torch | None = None
@@ -113,9 +113,9 @@ class Runner:
         moved = [_to_gpu(operand, placement) for operand in operands]
         with closing(library.site(placement.ordinal)) as site:
             results, call = self._launch(site, moved, out)
-        if call is not None and library.name == "torch" and like is None:
+        if call is not None and library.name == "torch":
             torch = cast("Torch", library)
-            if torch.can_read(operands):
+            if torch.can_read([*operands, *(out or ())]):
                 store(self._warm, torch.read(operands, out)[0], (call, site), MAX_LAYOUTS)
                 self._torch = torch
         return self._finish(results, operands, out, library) if out else results or []

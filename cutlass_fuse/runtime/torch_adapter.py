@@ -163,11 +163,10 @@ class Torch(GpuLibrary):
         return random_seeds(count, like.device)
 
     def can_read(self, operands: Sequence[Any]) -> bool:
-        """Whether kernels get the very addresses that `read` gives, rather than those of copies."""
-        return all(
-            type(x) in (int, float)
-            or (isinstance(x, torch.Tensor) and x.is_cuda and not x.is_neg())
-            for x in operands
+        """Whether `read` tells the device, and the addresses that kernels get are not a copy's."""
+        tensors = [x for x in operands if type(x) not in (int, float)]
+        return bool(tensors) and all(
+            isinstance(x, torch.Tensor) and x.is_cuda and not x.is_neg() for x in tensors
         )
 
     def read(
@@ -178,7 +177,7 @@ class Torch(GpuLibrary):
         This runs on every call, so it checks nothing: what is not a dense tensor or a number raises
         AttributeError or RuntimeError, or gives a key that no plan was ever stored under.
         """
-        key: list[Hashable] = [out is None]
+        key: list[Any] = [out is None]
         values = []
         for x in operands if out is None else (*operands, *out):
             kind = type(x)

@@ -68,10 +68,13 @@ def test_a_graph_captured_under_cupy_keeps_its_workspace(gpus, cupy_array):
     x, w = random_array((128, 768)), random_array((128, 768), seed=1)
     arrays, device, results = [cupy_array(each) for each in (x, w, R)], driver.gpu(0), []
     function = formula.with_config(SERIAL_SPLIT)
-    with device.stream() as stream, gpus.on_stream(stream):
-        with device.capture(stream, lambda: results.append(function(*arrays))) as graph:
-            gc.collect()
-            device.replay(graph, stream)
+    with (
+        device.stream() as stream,
+        gpus.on_stream(stream),
+        device.capture(stream, lambda: results.append(function(*arrays))) as graph,
+    ):
+        gc.collect()
+        device.replay(graph, stream)
     assert matches(results[0].host, exact(x) @ exact(w).T + exact(R))
 
 

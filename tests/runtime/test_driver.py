@@ -89,6 +89,13 @@ def test_overlap_is_judged_anew_on_each_warm_call(gpus):
         assert matches(target, expected)
 
 
+def test_a_function_that_reads_no_tensor_runs_where_its_arguments_are(gpus):
+    function = cf.fuse(lambda x: cf.arange(x.shape[1]))
+    for ordinal in (0, 1, 0):
+        result = function(gpus.tensor(VECTOR, ordinal))
+        assert result.device.index == ordinal and matches(result, np.arange(24))
+
+
 def test_rank_0_cpu_tensors_go_to_the_gpu(gpus):
     for scale in (2.0, 3.0):
         assert matches(scaled(gpus.tensor(VECTOR), torch.tensor(scale)), exact(VECTOR) * scale)
@@ -159,16 +166,19 @@ def test_a_graph_resets_its_counters_and_owns_its_workspace(gpus):
     x, w, r = map(gpus.tensor, (x_host, w_host, R))
     assert function.plan(x, w, r).workspace_bytes
     device, results = driver.gpu(0), []
-    with device.stream() as stream, gpus.on_stream(stream):
-        with device.capture(stream, lambda: results.append(function(x, w, r))) as graph:
-            assert gpus.cuda.launches == []
-            for _ in range(2):
-                x.neg_()
-                larger = gpus.tensor(np.vstack([x_host, x_host]))
-                function(larger, w, gpus.tensor(np.vstack([R, R])))
-                function(gpus.tensor(x_host), w, r)  # The same plan, on other addresses.
-                device.replay(graph, stream)
-                assert matches(results[0], exact(x) @ exact(w).T + exact(R))
+    with (
+        device.stream() as stream,
+        gpus.on_stream(stream),
+        device.capture(stream, lambda: results.append(function(x, w, r))) as graph,
+    ):
+        assert gpus.cuda.launches == []
+        for _ in range(2):
+            x.neg_()
+            larger = gpus.tensor(np.vstack([x_host, x_host]))
+            function(larger, w, gpus.tensor(np.vstack([R, R])))
+            function(gpus.tensor(x_host), w, r)  # The same plan, on other addresses.
+            device.replay(graph, stream)
+            assert matches(results[0], exact(x) @ exact(w).T + exact(R))
 
 
 @pytest.mark.parametrize("count", [3, 70])
@@ -176,11 +186,14 @@ def test_a_graph_holds_its_own_table_of_list_items(gpus, count):
     rows = [1 + item % 7 for item in range(count)]
     xs, rs = ([gpus.tensor(each[:n]) for n in rows] for each in (X, R))
     w, device, results = gpus.tensor(W), driver.gpu(0), []
-    with device.stream() as stream, gpus.on_stream(stream):
-        with device.capture(stream, lambda: results.extend(formula(xs, w, rs))) as graph:
-            if count == 3:
-                formula([gpus.tensor(-X[:n]) for n in rows], w, rs)
-            device.replay(graph, stream)
+    with (
+        device.stream() as stream,
+        gpus.on_stream(stream),
+        device.capture(stream, lambda: results.extend(formula(xs, w, rs))) as graph,
+    ):
+        if count == 3:
+            formula([gpus.tensor(-X[:n]) for n in rows], w, rs)
+        device.replay(graph, stream)
     assert matches(results, [PRODUCT[:n] + exact(R[:n]) for n in rows])
     assert not gpus.cuda.launches[-1].dependent
 

@@ -89,6 +89,16 @@ def test_flags_strings_and_needed_ints_are_compile_time(traces):
     assert len(traces) == 3
 
 
+def test_arguments_that_are_equal_but_not_identical_share_a_trace(traces):
+    function = cf.fuse(lambda x, rows, kept, project: project(x[rows]) * len(kept))
+    block, kept = Block(W), {1}
+    for _ in range(2):
+        assert matches(function(X, slice(2, 5), kept, block.unfused), PRODUCT[2:5])
+    assert len(traces) == 1
+    kept.add(2)
+    assert matches(function(X, slice(2, 5), kept, block.unfused), PRODUCT[2:5] * 2)
+
+
 def test_tensors_inside_tuples_and_dicts():
     function = cf.fuse(lambda x, pair, more: {"y": x @ pair[0].T * pair[1] + more["b"]})
     assert matches(function(X, (W, 2.0), {"b": B})["y"], PRODUCT * 2 + exact(B))

@@ -3,7 +3,7 @@
 import pytest
 
 import cutlass_fuse as cf
-from cutlass_fuse import compiler
+from cutlass_fuse import compiler, runtime  # noqa: F401  # It must import the real compiler.
 from cutlass_fuse.compiler import toolchain
 from support.reference import exact, matches, random_array
 

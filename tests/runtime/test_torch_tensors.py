@@ -64,6 +64,15 @@ def test_out_is_refused_only_while_autograd_records():
             assert matches(product(x, W, out=out), PRODUCT)
 
 
+def test_inference_mode_and_in_place_use_of_results():
+    with torch.inference_mode():
+        out = torch.empty(6, 8)
+        assert matches(product(X.clone(), W, out=out), PRODUCT)
+    x = X.clone().requires_grad_()
+    product(x, W).mul_(2).sum().backward()
+    assert matches(x.grad, np.broadcast_to(2 * exact(W).sum(0), X.shape))
+
+
 def test_autocast_is_part_of_the_cache_key():
     assert product(X, W).dtype == torch.float32
     with torch.autocast("cpu", torch.bfloat16):

@@ -1,5 +1,6 @@
 """Runs fused functions on NumPy arrays as compiled kernels: in the emulator, or on a GPU."""
 
+import ctypes
 from contextlib import contextmanager
 from unittest import mock
 
@@ -95,9 +96,7 @@ class Mirror:
         self.upload = upload
         self.copies = []
         for low, high in spans:
-            host = np.ctypeslib.as_array(
-                (np.ctypeslib.as_ctypes_type("u1") * (high - low)).from_address(low)
-            )
+            host = np.frombuffer((ctypes.c_char * (high - low)).from_address(low), np.uint8)
             padded = torch.zeros(-(-(low % 256 + host.size) // 8) * 8, dtype=torch.uint8)
             padded[low % 256 :][: host.size] = torch.from_numpy(host)
             self.copies.append((low, host, upload(padded)))
@@ -115,7 +114,8 @@ class Mirror:
         low, _, copy = next(c for c in self.copies if c[0] <= address < c[0] + c[1].size)
         elements = copy.view(TORCH_DTYPES[as_dtype(array.dtype)])
         strides = [step // size for step in array.strides]
-        return elements.as_strided(array.shape, strides, (address - low + low % 256) // size)
+        offset = (address - low + low % 256) // size
+        return self.upload(elements.as_strided(array.shape, strides, offset))
 
     def write_back(self):
         for low, host, copy in self.copies:
