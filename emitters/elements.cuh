@@ -4,6 +4,9 @@
 // are stored. Rounding is to nearest even; to fp8 it saturates, and keeps NaN.
 #pragma once
 
+// Generated code names each position and value, whether or not a later statement needs it.
+#pragma nv_diag_suppress 177
+
 #define CUTFUSE_INLINE __device__ __forceinline__
 #define CUTFUSE_OFFSET(type, field) __builtin_offsetof(type, field)
 

@@ -9,6 +9,7 @@ from cutlass_fuse.dtypes import DType
 from cutlass_fuse.emitters.code import Code, held_type, stored_type
 from cutlass_fuse.emitters.indices import address_text, position_text
 from cutlass_fuse.emitters.operands import Operands
+from cutlass_fuse.ir import ops, simplify
 from cutlass_fuse.ir.index import Index, Lookup, Variable
 from cutlass_fuse.ir.nodes import CastOp, Constant, LoopOp, Number, Pointwise, Val, exprs_for
 from cutlass_fuse.ir.program import Accumulator, Argument, Fold, Load, Position
@@ -90,6 +91,16 @@ def cast_text(text: str, source: DType, target: DType) -> str:
     return text if source.compute is target else f"static_cast<{held_type(target)}>({text})"
 
 
+def _exact_factors(value: Val) -> tuple[float, Val] | None:
+    """(c, x) if the value is the product of x and a power of two, c."""
+    match value.definition:
+        case Pointwise(ops.MUL, inputs=(a, b)):
+            for factor, other in ((simplify.literal(a), b), (simplify.literal(b), a)):
+                if factor is not None and abs(math.frexp(factor)[0]) == 0.5:
+                    return factor, other
+    return None
+
+
 class Scope:
     """Writes the statements that compute values at one point of a kernel, each value once.
 
@@ -139,6 +150,8 @@ class Scope:
                 return literal(expr.value, dtype)
             case Constant():
                 return self.operands.number("size", expr.value, dtype, key=value)
+            case Pointwise(ops.SUB) if dtype.kind == "float":
+                text = self._difference(*expr.inputs)
             case Pointwise():
                 text = expr.op.emit(expr.inputs[-1].dtype.compute, *inputs)
             case CastOp():
@@ -156,6 +169,22 @@ class Scope:
         name = self.code.name(label)
         self.code.line(f"const {held_type(dtype)} {name} = {text};")
         return name
+
+    def _difference(self, left: Val, right: Val) -> str:
+        """Joins a subtraction with the product that feeds it, where that is harmless.
+
+        In general it is not: `z - z.amax()` must be exactly 0 at the maximum. But a product by a
+        power of two has no rounding to skip, and a constant is no rounded copy of the product.
+        """
+        a, b = self.known[left], self.known[right]
+        for product, sign, addend in ((right, -1, a), (left, 1, f"-{b}")):
+            factors = _exact_factors(product)
+            if factors and factors[1] in self.known:
+                factor = literal(sign * factors[0], DType.f32)
+                return f"fmaf({factor}, {self.known[factors[1]]}, {addend})"
+        if isinstance(left.definition, Constant) or isinstance(right.definition, Constant):
+            return f"{a} - {b}"
+        return ops.SUB.emit(DType.f32, a, b)
 
     def _write_loop(self, loop: LoopOp) -> None:
         code, body = self.code, loop.body

@@ -3,6 +3,7 @@
 // A new reducer is empty. `fold` takes a few items at a time, at rising positions, and ignores
 // those that are not valid by a select, never a branch. `merge` joins two reducers. The result
 // depends only on the order of the calls, so a fixed order gives the same bits on every run.
+// Items are subtracted from with __fsub_rn: a product fused into that would not cancel itself.
 #pragma once
 
 #include "elements.cuh"
@@ -14,6 +15,8 @@ template <class T> struct Item {
   int position;  // only argmax and argmin look at it
   bool valid;
 };
+
+constexpr float greatest_float = 3.402823466e38f;
 
 template <class T> constexpr bool is_float = false;
 template <> constexpr bool is_float<float> = true;
@@ -78,6 +81,31 @@ template <class T, bool Largest> struct ArgExtreme {
       where = wins ? items[i].position : where;
     }
   }
+  // The same for up to 16 floats, whose positions are constants less than 64 apart. Compares and
+  // selects run at half the rate of multiply-adds; `fold` needs four for each item, and this two.
+  template <int N> CUTFUSE_INLINE void fold_nearby(Item<float> const (&items)[N]) {
+    const float none = worst<float, false>();
+    float values[N], least[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      least[i] = values[i] = !items[i].valid ? none : Largest ? -items[i].value : items[i].value;
+#pragma unroll
+    for (int i = N - 1; i > 0; --i) least[(i - 1) / 2] = better<false>(least[(i - 1) / 2], least[i]);
+    // The winners are what is not at or above this: the least values, or if there are NaNs, those.
+    const float above = fmaxf(__fadd_ru(least[0], __uint_as_float(1)), -greatest_float);
+    const float bound = least[0] == least[0] ? above : -none;
+    // A winner at distance d adds 2^-d, so the exponent of the sum tells where the first one is.
+    float marks = 0.f;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      float mark;
+      asm("set.ltu.f32.f32 %0, %1, %2;" : "=f"(mark) : "f"(values[i]), "f"(bound));
+      const int distance = items[i].position - items[0].position;
+      marks = fmaf(mark, __uint_as_float((127 - distance) << 23), marks);
+    }
+    const int position = items[0].position + 127 - (__float_as_int(marks) >> 23);
+    fold<1>({{Largest ? -least[0] : least[0], position, true}});
+  }
   CUTFUSE_INLINE void merge(ArgExtreme const& other) {
     const bool wins = other.where < where ? !beats(value, other.value) : beats(other.value, value);
     value = wins ? other.value : value;
@@ -95,8 +123,7 @@ template <class T> using Argmin = ArgExtreme<T, false>;
 // `sum` adds up exp(x - peak). The peak stays finite, so that an infinite x gives a term of 0 or of
 // infinity, never inf - inf. It passes over NaN, which reaches the result through the sum.
 template <class T> struct Logsumexp {
-  static constexpr float greatest = 3.402823466e38f;
-  float peak = -greatest, sum = 0.f;
+  float peak = -greatest_float, sum = 0.f;
 
   static CUTFUSE_INLINE float exponential(float x) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041f));
@@ -113,9 +140,9 @@ template <class T> struct Logsumexp {
       values[i] = items[i].valid ? items[i].value : worst<float, true>();
       highest = fmaxf(highest, values[i]);
     }
-    raise_peak(fminf(highest, greatest));
+    raise_peak(fminf(highest, greatest_float));
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum += exponential(values[i] - peak);
+    for (int i = 0; i < N; ++i) sum += exponential(__fsub_rn(values[i], peak));
   }
   CUTFUSE_INLINE void merge(Logsumexp const& other) {
     raise_peak(fmaxf(peak, other.peak));
@@ -141,12 +168,12 @@ template <class T> struct Deviation {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       run.count += items[i].valid ? 1.f : 0.f;
-      total += items[i].valid ? items[i].value - origin : 0.f;
+      total += items[i].valid ? __fsub_rn(items[i].value, origin) : 0.f;
     }
     run.mean = origin + __fdividef(total, fmaxf(run.count, 1.f));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float distance = items[i].valid ? items[i].value - run.mean : 0.f;
+      const float distance = items[i].valid ? __fsub_rn(items[i].value, run.mean) : 0.f;
       run.deviation = fmaf(distance, distance, run.deviation);
     }
     merge(run);

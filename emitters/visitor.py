@@ -42,7 +42,6 @@ class _Writer:
 
     def write(self) -> Visitor:
         plan = self.plan
-        self._write_slots()
         with self._function("start", "Operands const& p, unsigned shared"):
             self._write_start()
         with self._function("load", _PARAMETERS):
@@ -59,7 +58,8 @@ class _Writer:
         headers += ["cells"] * any(section.cells for section in plan.sections)
         includes = "".join(f'#include "{header}.cuh"\n' for header in headers)
         struct, block = self.operands.finish()
-        return Visitor(f"{includes}\n{struct}{self.code}", block)
+        functions = str(self.code).replace("cutfuse::", "")  # Each one uses that namespace.
+        return Visitor(f"{includes}\n{struct}{self._preamble()}{functions}", block)
 
     @contextmanager
     def _function(self, socket: str, parameters: str) -> Iterator[None]:
@@ -68,16 +68,17 @@ class _Writer:
             self.code.line("using namespace cutfuse;")
             yield
 
-    def _write_slots(self) -> None:
-        plan = self.plan
+    def _preamble(self) -> str:
+        lines = []
         slots = 0
-        for name, area in (("Vector", plan.vectors), ("Tile", plan.tiles)):
+        for name, area in (("Vector", self.plan.vectors), ("Tile", self.plan.tiles)):
             if area.bytes:
                 shape = f"{area.offset}, {slots}, {area.copies}, {area.bytes}"
-                self.code.line(f"using {name}Slot = cutfuse::Slot<{shape}>;")
+                lines.append(f"using {name}Slot = cutfuse::Slot<{shape}>;")
                 slots += area.copies
         if self.template.swap:
-            self.code.line("// The operands are swapped: `row` runs along N, and `column` along M.")
+            lines.append("// The operands are swapped: `row` runs along N, and `column` along M.")
+        return "".join(f"\n{line}" for line in lines) + "\n" * bool(lines)
 
     def _write_start(self) -> None:
         consumers = 128 * self.template.groups

@@ -57,8 +57,11 @@ class CellWriter:
     def end_chunk(self) -> None:
         cells, code, plan = self.cells, self.code, self.section.plan
         if cells.columns > 1:
+            # Its fixed cost pays off from eight items on.
+            is_long = self.section.own.chunk >= 32 and cells.dtype.kind == "float"
+            fold = "fold_nearby" if self.kind.startswith("arg") and is_long else "fold"
             for h in range(2):
-                code.line(f"{self.name}{f'[{h}]' * (cells.rows == 1)}.fold({self.items}[{h}]);")
+                code.line(f"{self.name}{f'[{h}]' * (cells.rows == 1)}.{fold}({self.items}[{h}]);")
         elif cells.rows > 1:
             arguments = f"{self.items}, {self.scratch}, chunk"
             code.line(f"keep_columns<{self.reducer}, {plan.step}>({arguments});")

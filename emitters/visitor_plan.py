@@ -30,7 +30,7 @@ _TRIVIAL_INSTRUCTIONS = 2
 # than the two instructions for each element that a real loop adds.
 _UNROLLED_INSTRUCTIONS = 5000
 # What the accumulators and a chunk's inputs may take together; the rest is for addresses and sums.
-_REGISTERS = 204
+_REGISTERS = 216
 
 
 @dataclass(eq=False)
