@@ -10,6 +10,7 @@ from cutlass_fuse.planner.reductions import POSITIONS
 from cutlass_fuse.planner.views import Place
 
 CELL = 64  # Rows that one group of threads holds together; every tile has whole cells.
+_LEAST_BATCH_RUN = 48  # Shorter entries would waste more of their tiles than fusing saves.
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,10 @@ class Share:
 
 @dataclass(frozen=True)
 class Unfit:
-    """Why a reduction stays out. It would fit if runs of `batch_rows` rows were batch entries."""
+    """Why a reduction stays out. It would fit if one of these runs were a batch entry."""
 
     reason: str
-    batch_rows: int = 0
+    batch_runs: Sequence[tuple[Role, int]] = ()
 
 
 def share_out(
@@ -69,7 +70,7 @@ def share_out(
         ):
             return uneven
         rest = [digit for axis in expr.axes for digit, _ in place[axis].terms]
-        runs, batch_rows = {}, 0
+        runs, batch_runs = {}, []
         for variable, is_aligned in ((column, starts[section] % CELL == 0), (row, not is_grouped)):
             run, low = 1, []
             for digit in sorted(rest, key=lambda each: each.divisor):
@@ -79,10 +80,10 @@ def share_out(
             if run > 1 and is_aligned and (run == variable.extent or run % CELL == 0):
                 runs[variable] = run
                 rest = [digit for digit in rest if digit not in low]
-            elif variable is row and run > CELL // 4:
-                batch_rows = run
+            elif run >= _LEAST_BATCH_RUN and variable.extent % run == 0:
+                batch_runs.append((variable.role, run))
         if not runs:
-            return Unfit("no tile holds a whole run of the elements it reduces", batch_rows)
+            return Unfit("no tile holds a whole run of the elements it reduces", batch_runs)
         if expr.kind in POSITIONS:
             counted = [place[axis] for axis in expr.axes if place[axis] != ZERO]
             if len(pieces) > 1 or counted != [Index.of(next(iter(runs)))] or len(runs) > 1:

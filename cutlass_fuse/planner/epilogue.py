@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.problem import EpilogueCost
-from cutlass_fuse.gemm.template import GemmTemplate
 from cutlass_fuse.ir import nodes, ops, program
 from cutlass_fuse.ir.index import Index, Role, Variable
 from cutlass_fuse.ir.nodes import Expr, Val, exprs_for
 from cutlass_fuse.ir.simplify import SimplifyingIrBuilder
 from cutlass_fuse.planner.cells import CELL, Share
-from cutlass_fuse.planner.lowering import Lowering
+from cutlass_fuse.planner.lowering import Held, Lowering
 from cutlass_fuse.planner.memory import Memory
 from cutlass_fuse.planner.notes import name_of
 from cutlass_fuse.planner.reductions import combine, field_dtypes
@@ -30,8 +30,9 @@ class Draft:
         self._memory = memory
         self._written = written
         builder = SimplifyingIrBuilder()
-        held: list[dict[tuple[Val, tuple[Index, ...]], tuple[Val, tuple[Index, ...]] | int | None]]
-        held = [{} for _ in region.starts]
+        held: list[Held] = [{} for _ in region.starts]
+        for element, (section, folded) in region.folds.items():
+            held[section][element] = folded
         for value, pieces in region.pieces.items():
             for (section, place), origin in pieces.items():
                 held[section][value, place] = origin
@@ -82,17 +83,19 @@ class Draft:
         cost = EpilogueCost(instructions, tile_loads, loaded, stored, 2 * across > stored)
         return cost, hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
 
-    def finish(self, template: GemmTemplate) -> program.Epilogue:
+    def finish(self, config: TileConfig) -> program.Epilogue:
         """Adds the partial results, and records in memory what the kernel will have written."""
-        widths = {Role.ROW: CELL, Role.COLUMN: template.tile_columns}
-        if template.swap:
-            widths = {Role.ROW: template.tile_columns, Role.COLUMN: CELL}
+        needs = self._region.needs
+        roles = (Role.COLUMN, Role.ROW) if config.swap else (Role.ROW, Role.COLUMN)
+        widths = dict(zip(roles, (CELL, needs.width(config)), strict=True))
         for value, groups in self._region.reductions.items():
             self._add_partials(value, groups, dict(widths))
         for value in self._written:
             self._memory.mark_written(value)
         sections = [section for section in self._sections if section.stores or section.partials]
-        return program.Epilogue(self._region.batch, self._region.row, sections)
+        return program.Epilogue(
+            self._region.batch, self._region.row, sections, needs.adjacent_pairs
+        )
 
     def _add_partials(self, value: Val, groups: list[list[Share]], spans: dict[Role, int]) -> None:
         memory, expr = self._memory, _reduction(value)
@@ -141,16 +144,16 @@ def raw_slices(region: Region, memory: Memory, slices: int) -> program.Epilogue:
         dtype = root.dtype.compute
         sums = memory.new_tensor("slice_sums", dtype, (slices, *root.shape))
         home = memory.stored[sums]
-        for (section, place), half in region.pieces[root].items():
-            assert isinstance(half, int)
-            address = home.address((number, *region.rows_of(entry, root), place[-1]))
-            value = scalars.define(program.Accumulator(half), dtype)
-            _add_store(sections[section], program.Store(home.buffer, address, (value,)))
+        for section, half, (holder, place) in region.accumulators(entry):
+            if holder is root:
+                value = scalars.define(program.Accumulator(half), dtype)
+                store = program.Store(home.buffer, home.address((number, *place)), (value,))
+                _add_store(sections[section], store)
         total = builder.slice(sums, 0, 0, 1)
         for index in range(1, slices):
             total = builder.pointwise(ops.ADD, total, builder.slice(sums, 0, index, index + 1))
         memory.replaced[root] = builder.reshape(total, root.shape)
-    return program.Epilogue(batch, region.row, sections)
+    return program.Epilogue(batch, region.row, sections, region.needs.adjacent_pairs)
 
 
 def _sections(region: Region) -> list[program.Section]:

@@ -79,7 +79,10 @@ class Kernel(abc.ABC):
         names = []
         for loop in self.accesses[0].loops:
             for expr in loop.exprs:
-                if isinstance(expr, nodes.Pointwise | nodes.CastOp | nodes.LoopOp | program.Fold):
+                if isinstance(
+                    expr,
+                    nodes.Pointwise | nodes.CastOp | nodes.LoopOp | program.Fold | program.TileFold,
+                ):
                     names.append(name_of(expr))
             names += [partial.kind for partial in loop.partials]
         return list(dict.fromkeys(names))
@@ -165,7 +168,8 @@ class GemmKernel(Kernel):
     def candidates(self) -> list[TileConfig]:
         """The legal configs, most promising first."""
         options = self._options
-        found = candidates(self.product, self.cost, self.target, options.mode, options.split_k)
+        legal = candidates(self.product, self.cost, self.target, options.mode, options.split_k)
+        found = list(filter(self.steps[0].needs.allows, legal))
         return (
             sorted(found, key=lambda config: config != self.config) if not options.config else found
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.ir import nodes, ops, program
@@ -10,11 +10,16 @@ from cutlass_fuse.ir.index import Index, Lookup
 from cutlass_fuse.ir.nodes import Expr, Val
 from cutlass_fuse.ir.simplify import SimplifyingIrBuilder
 from cutlass_fuse.planner.memory import Home, Memory
+from cutlass_fuse.planner.tile_folds import JOINS, Folded
 from cutlass_fuse.planner.views import Element, Place, broadcast_place, source_place, with_axis
 
 # A visit asks for the elements it needs, and is sent their scalars. A stack of visits stands in
 # for recursion, which a long program would exhaust.
 Visit = Generator[Element, Val, Val]
+
+# What an epilogue knows of each element that derives from its product: which half of the product it
+# is, the element that it is a view of, the fold that gives it, or None if it has to be computed.
+Held = dict[Element, int | Element | Folded | None]
 
 # A value is recomputed at each place it is read at. Past this many, storing it is cheaper, and
 # keeps a program that doubles its reads at every step from growing exponentially.
@@ -25,15 +30,14 @@ class Lowering:
     """Follows elements back through views and pointwise ops, until it reaches memory.
 
     What must first be computed by another kernel is listed in `missing`, and then the program that
-    was built is of no use. `held` gives, for each element that derives from this kernel's own
-    product by a view, its source; and for each element of the product, which half it is in.
+    was built is of no use.
     """
 
     def __init__(
         self,
         memory: Memory,
         builder: SimplifyingIrBuilder,
-        held: Mapping[Element, Element | int | None] | None = None,
+        held: Held | None = None,
     ) -> None:
         self.memory = memory
         self.builder = builder
@@ -93,6 +97,8 @@ class Lowering:
             origin = self._held[value, place]
             if isinstance(origin, int):
                 return builder.define(program.Accumulator(origin), value.dtype.compute)
+            if isinstance(origin, Folded):
+                return (yield from self._fold(origin, value.dtype))
             if origin is not None:
                 return (yield origin)
         elif expr.inputs and not isinstance(expr, nodes.ViewOp):
@@ -125,6 +131,13 @@ class Lowering:
             return self.builder.loop(expr.body, operands, expr.unroll)[expr.outputs.index(value)]
         assert isinstance(expr, nodes.CastOp), "products are planned before what uses them"
         return self.builder.cast(operands[0], value.dtype)
+
+    def _fold(self, folded: Folded, dtype: DType) -> Visit:
+        joined = yield folded.parts[0]
+        for part in folded.parts[1:]:
+            joined = self.builder.pointwise(JOINS[folded.kind], joined, (yield part))
+        fold = program.TileFold(folded.kind, folded.columns, inputs=(joined,))
+        return self.builder.define(fold, dtype)
 
     def _position(self, index: Index, dtype: DType) -> Val:
         if not index.terms:

@@ -11,7 +11,7 @@ def name_of(expr: Expr) -> str:
     match expr:
         case nodes.Pointwise(op):
             return op.name
-        case nodes.ReductionOp(kind) | program.Fold(kind):
+        case nodes.ReductionOp(kind) | program.Fold(kind) | program.TileFold(kind):
             return "var" if kind == "deviation" else kind
     return type(expr).__name__.removesuffix("Op").lower()
 

@@ -143,10 +143,20 @@ def locate(
     return Operands(product, tuple(sources))
 
 
-def in_batches(product: Product, rows: int) -> Product:
-    """The same product, with each run of `rows` rows as a batch entry."""
+def batch_rows(product: Product, rows: int, target: Target) -> Product | str:
+    """The same product with each run of `rows` rows as a batch entry, or why that cannot be."""
+    m, n, k = product.size
     a = replace(product.a, batch_stride=product.a.stride * rows)
-    return replace(product, size=product.size._replace(m=rows), batch=product.size.m // rows, a=a)
+    batched = replace(product, size=GemmCoord(rows, n, k), batch=m // rows, a=a)
+    return accepts(a, rows, k, batched.batch, target) or batched
+
+
+def batch_columns(product: Product, columns: int, target: Target) -> Product | str:
+    """Likewise for runs of columns."""
+    m, n, k = product.size
+    b = replace(product.b[0], batch_stride=product.b[0].stride * columns)
+    batched = replace(product, size=GemmCoord(m, columns, k), batch=n // columns, b=(b,))
+    return accepts(b, columns, k, batched.batch, target) or batched
 
 
 def pair_columns(product: Product, distance: int, target: Target) -> Product | str:

@@ -18,7 +18,9 @@ from cutlass_fuse.ir.index import Index, Role, Variable
 from cutlass_fuse.ir.nodes import Expr, Val
 from cutlass_fuse.planner.cells import Share, Unfit, share_out
 from cutlass_fuse.planner.graph import Graph
-from cutlass_fuse.planner.views import Element, Place, result_place, with_axis
+from cutlass_fuse.planner.tile_folds import Folded, as_folded, folds_behind, is_used_outside
+from cutlass_fuse.planner.tile_needs import TileNeeds
+from cutlass_fuse.planner.views import Element, Place, broadcast_place, result_place, with_axis
 
 Piece = tuple[int, Place]  # the number of a section, and positions in terms of its variables
 # For each piece of a value: the element that it is a view of, the half of the product that it is,
@@ -37,6 +39,8 @@ class Partition:
     distance: int = 0  # pair each column with the one this far on
     partner: Val | None = None  # pair each column with the same one of this product
     batch_rows: int = 0  # make each run of this many rows a batch entry
+    batch_columns: int = 0  # or each run of this many columns
+    folds: bool = False  # use the results of reductions that fit in a tile
 
 
 @dataclass
@@ -45,47 +49,75 @@ class Wishes:
 
     cuts: set[int] = field(default_factory=set)
     distances: dict[int, None] = field(default_factory=dict)
-    batch_rows: dict[int, None] = field(default_factory=dict)
+    batch_runs: dict[tuple[Role, int], None] = field(default_factory=dict)
+    folds: bool = False
 
 
 class Region:
-    """All that can be computed from the accumulators of one product, under one partition."""
+    """All that can be computed from the accumulators of one product, under one partition.
 
-    def __init__(self, root: Val, product: Product, partition: Partition) -> None:
+    `planned` is the set of products that run before it.
+    """
+
+    def __init__(
+        self, root: Val, product: Product, partition: Partition, graph: Graph, planned: int
+    ) -> None:
         self.product = product
         self.partition = partition
         self.roots = [root] if partition.partner is None else [root, partition.partner]
         self.pieces: dict[Val, Pieces] = {value: {} for value in self.roots}
-        self.reductions: dict[Val, list[list[Share]]] = {}
+        self.reductions: dict[Val, list[list[Share]]] = {}  # those that leave partial results
+        self.folds: dict[Element, tuple[int, Folded]] = {}  # with the number of the section
+        self.uses_folds: set[Val] = set()
         self.refusals: dict[Val, tuple[Expr, str]] = {}  # by input: the first op refused, and why
         self.wishes = Wishes()
+        self._graph = graph
+        self._planned = planned
+        self._reads_tiles: set[Val] = set()
+        self._fold_columns = 0
 
+        self.halves = 2 if partition.distance or partition.partner else 1
         self.batch = Variable(Role.BATCH, product.batch if product.offsets is None else 1)
         self.row = Variable(Role.ROW, product.size.m)
         self._pair_width = 2 if partition.distance else 1
-        edges = [edge // self._pair_width for edge in (0, *partition.cuts, root.shape[-1])]
+        edges = [
+            *(cut // self._pair_width for cut in (0, *partition.cuts)),
+            product.size.n // self.halves,
+        ]
         self.starts = edges[:-1]
         self.columns = [
             Variable(Role.COLUMN, end - start) for start, end in itertools.pairwise(edges)
         ]
-        rows = self.rows_of(Index.of(self.batch), root)
+        for section, half, (value, place) in self.accumulators(Index.of(self.batch)):
+            self.pieces[value][section, place] = half
+        self._grow()
+
+    @property
+    def needs(self) -> TileNeeds:
+        is_adjacent = self.halves > len(self.product.b)
+        return TileNeeds(self.halves, is_adjacent, self._fold_columns, tuple(self.starts))
+
+    def accumulators(self, batch: Index) -> Iterator[tuple[int, int, Element]]:
+        """For each section and half, the element of the product that a thread holds."""
+        partition, row = self.partition, Index.of(self.row)
         for section, (start, variable) in enumerate(zip(self.starts, self.columns, strict=True)):
             column = Index.of(variable)
             if partition.distance:
                 run, within = divmod(column, partition.distance)
                 column = run * (2 * partition.distance) + within
-            for half in range(len(product.b)):
+            if self.roots[0].ndim == 3:
+                rows: Place = (batch, row)
+            elif partition.batch_columns:
+                rows, column = (row,), batch * partition.batch_columns + column
+            else:
+                rows = (batch * self.row.extent + row,)
+            for half in range(self.halves):
                 first = start * self._pair_width + half * partition.distance
-                holder = self.roots[half % len(self.roots)]
-                self.pieces[holder][section, (*rows, column + first)] = half
+                yield section, half, (self.roots[half % len(self.roots)], (*rows, column + first))
 
-    def rows_of(self, batch: Index, root: Val) -> Place:
-        """The position along all axes of the product but the last."""
-        row = Index.of(self.row)
-        return (batch, row) if root.ndim == 3 else (batch * self.row.extent + row,)
-
-    def grow(self, graph: Graph, planned: int) -> None:
-        """Takes in every op that fits. `planned` is the set of products that have already run."""
+    def _grow(self) -> None:
+        """Takes in every op that fits, in running order."""
+        graph = self._graph
         waiting: dict[int, Expr] = {}
         order: list[int] = []
 
@@ -95,29 +127,63 @@ class Region:
                     waiting[use.output.number] = use
                     heapq.heappush(order, use.output.number)
 
-        own = sum(graph.bit[root] for root in self.roots)
         for root in self.roots:
             follow(root)
         while order:
             expr = waiting[heapq.heappop(order)]
             derived = [value for value in expr.inputs if value in self.pieces]
-            behind = 0
-            for value in expr.inputs:
-                behind |= 0 if value in self.pieces else graph.products_behind(value) & ~planned
-            found: Pieces | str | None
-            if behind & own:
-                found = "it also needs a value that no tile has alone, such as a whole reduction"
-            elif behind:
-                found = "it also needs a later product"
-            else:
-                found = self._admit(expr, derived)
+            found = self._admit(expr, derived)
+            found = self._check_others(expr, found) or found
             if isinstance(found, str):
                 for value in derived:
                     self.refusals.setdefault(value, (expr, found))
             elif found is not None:
+                if self._reads_tiles.intersection(derived) or self._reads_a_tile(expr, found):
+                    self._reads_tiles.update(expr.outputs)
                 for value in expr.outputs:
                     self.pieces[value] = found
                     follow(value)
+        for value in {value for value, _ in self.folds}:
+            if not is_used_outside(value, self.pieces, graph):
+                del self.reductions[value]
+
+    def _check_others(self, expr: Expr, pieces: Pieces | str | None) -> str | None:
+        """Why the inputs that are not in the region cannot be had when this product runs."""
+        graph, unplanned = self._graph, ~self._planned
+        late = [
+            x for x in expr.inputs if x not in self.pieces and graph.products_behind(x) & unplanned
+        ]
+        own = sum(graph.bit[root] for root in self.roots)
+        if any(graph.products_behind(value) & unplanned & ~own for value in late):
+            return "it also needs a later product"
+        if not late:
+            return None
+        refusal = "it also needs a value that no tile has alone, such as a whole reduction"
+        if not isinstance(pieces, dict) or not isinstance(expr, nodes.Pointwise):
+            return refusal
+        self.wishes.folds = True
+        columns = 0
+        for (section, place), value in itertools.product(pieces, late):
+            used = folds_behind(value, broadcast_place(value, place), self.folds, graph, unplanned)
+            if used is None or any(self.folds[element][0] != section for element in used):
+                return refusal
+            columns = max(columns, *(self.folds[element][1].columns for element in used))
+        self._fold_columns = max(self._fold_columns, columns)
+        self.uses_folds.add(expr.output)
+        return None
+
+    def _reads_a_tile(self, expr: Expr, pieces: Pieces) -> bool:
+        """Whether an input from outside the region may differ in every row and column."""
+        if not self.partition.folds or isinstance(expr, nodes.GatherOp):
+            return self.partition.folds
+        others = [x for x in expr.inputs if x not in self.pieces and x.shape]
+        return any(
+            {self.row, self.columns[section]}
+            <= {source for index in broadcast_place(value, place) for source in index.sources()}
+            for value in others
+            if not self._graph.products_behind(value) & ~self._planned
+            for section, place in pieces
+        )
 
     def _admit(self, expr: Expr, derived: list[Val]) -> Pieces | str | None:
         """The pieces of the result, why there are none, or None for a reduction that fits."""
@@ -154,10 +220,14 @@ class Region:
         variables = [(self.batch, self.row, column) for column in self.columns]
         found = share_out(expr, pieces, variables, self.starts, self.product.offsets is not None)
         if isinstance(found, Unfit):
-            if found.batch_rows:
-                self.wishes.batch_rows[found.batch_rows] = None
+            self.wishes.batch_runs.update(dict.fromkeys(found.batch_runs))
             return found.reason
         self.reductions[expr.output] = found
+        if self.partition.folds and expr.inputs[0] not in self._reads_tiles:
+            for shares in found:
+                section = shares[0].section
+                if folded := as_folded(expr, shares, self.starts[section], self.halves):
+                    self.folds[expr.output, shares[0].kept] = section, folded
         return None
 
     def _cat(self, expr: nodes.CatOp, derived: list[Val]) -> Pieces | str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.candidates import candidates, default_config
 from cutlass_fuse.gemm.config import TileConfig
@@ -23,6 +24,7 @@ from cutlass_fuse.planner.partition import Partitioner
 from cutlass_fuse.planner.passes import Passes
 from cutlass_fuse.planner.region import Region
 from cutlass_fuse.planner.rewrites import prepare
+from cutlass_fuse.planner.tile_needs import TileNeeds
 from cutlass_fuse.specs import TensorSpec
 
 
@@ -37,6 +39,7 @@ class GemmStep:
     mode: GemmUniversalMode
     cost: EpilogueCost
     fingerprint: str
+    needs: TileNeeds
 
 
 Step = GemmStep | program.Sweep
@@ -47,7 +50,7 @@ class ArrayContext:
     """What the items of an `Array` launch share. The first to plan a product sets its config."""
 
     count: int
-    configs: dict[tuple[str, int], TileConfig]
+    configs: dict[tuple[DType, TileNeeds], TileConfig]
 
 
 @dataclass
@@ -75,7 +78,9 @@ class Scheduler:
             expr.output: locate(expr, memory, self.target, self.notes, self.array is not None)
             for expr in graph.products
         }
-        partitioner = Partitioner(graph, memory, operands, self.target, self.notes)
+        partitioner = Partitioner(
+            graph, memory, operands, self.target, self.notes, self._has_config
+        )
         steps: list[Step] = []
         for expr in graph.products:
             if expr.output not in operands:
@@ -114,39 +119,56 @@ class Scheduler:
                 del memory.pending[value]
             epilogue = raw_slices(region, memory, slices(product, config))
         else:
-            epilogue = draft.finish(template)
+            epilogue = draft.finish(config)
             for refused, reason in region.refusals.values():
                 if kept:
                     self.notes.add(refused, f"`{name_of(refused)}` is not fused: {reason}")
         return GemmStep(
-            product, epilogue, config, template, self._mode(region, config), cost, fingerprint
+            product,
+            epilogue,
+            config,
+            template,
+            self._mode(region, config),
+            cost,
+            fingerprint,
+            region.needs,
         )
 
+    def _has_config(self, product: Product, needs: TileNeeds) -> bool:
+        """Decode keeps its swapped tiles: what they cannot fuse is small."""
+        import os
+
+        if not os.environ.get("CUTFUSE_NEW"):
+            return False
+        options = self.options
+        if options.config is not None:
+            return needs.allows(options.config)
+        found = candidates(product, EpilogueCost(), self.target, options.mode, options.split_k)
+        return not found[0].swap and any(map(needs.allows, found))
+
     def _choose(self, region: Region, cost: EpilogueCost, fingerprint: str) -> TileConfig:
-        product, options, target = region.product, self.options, self.target
+        product, needs, options, target = region.product, region.needs, self.options, self.target
         if options.config is not None:
             check(options.config, product, target)
             return options.config
-        config = options.tuned and options.tuned(fingerprint, product)
-        if config and not refusal(config, product, target):
+        config = options.tuned(fingerprint, product) if options.tuned else None
+        if config is not None and needs.allows(config) and not refusal(config, product, target):
             return config
-        if self.array is not None and product.in_array:
-            key = (str(product.a.base.buffer.dtype), len(product.b))
-            if key not in self.array.configs:
-                together = replace(product, batch=self.array.count)
-                chosen = default_config(together, cost, target, options.mode, options.split_k)
-                self.array.configs[key] = chosen
-            return self.array.configs[key]
+        if self.array is None or not product.in_array:
+            return self._untuned(product, needs, cost)
+        key = product.a.base.buffer.dtype, needs
+        if key not in self.array.configs:
+            together = replace(product, batch=self.array.count)
+            self.array.configs[key] = self._untuned(together, needs, cost)
+        return self.array.configs[key]
 
-        def fits_sections(config: TileConfig) -> bool:
-            width = config.n // len(product.b)
-            return config.swap or not any(start % width for start in region.starts)
-
-        config = default_config(product, cost, target, options.mode, options.split_k)
-        if fits_sections(config):
+    def _untuned(self, product: Product, needs: TileNeeds, cost: EpilogueCost) -> TileConfig:
+        problem = product, cost, self.target, self.options.mode, self.options.split_k
+        config = default_config(*problem)
+        if needs.suits(config):
             return config
-        others = candidates(product, cost, target, options.mode, options.split_k)
-        return next(filter(fits_sections, others), config)
+        allowed = list(filter(needs.allows, candidates(*problem)))
+        return next(filter(needs.suits, allowed), allowed[0])
 
     def _mode(self, region: Region, config: TileConfig) -> GemmUniversalMode:
         if config.split == "parallel":
