@@ -25,7 +25,8 @@ CF_INLINE float exp(float x) { return exp2(x * log2_e); }
 
 // Relative 2^-20 max(1, x).
 CF_INLINE float expm1(float x) {
-  const float near = polynomial(x, 1.f, 0.49999982f, 0.16666138f, 0.041669104f, 0.008402264f, 0.0013872455f);
+  const float near =
+      polynomial(x, 1.f, 0.49999982f, 0.16666138f, 0.041669104f, 0.008402264f, 0.0013872455f);
   return fabsf(x) < 0.5f ? x * near : exp(x) - 1.f;
 }
 
@@ -34,7 +35,8 @@ CF_INLINE float expm1(float x) {
 CF_INLINE float logarithm(float x, float excess, double unit) {
   const float near = excess * polynomial(excess, 1.f, -0.5000034f, 0.33334255f, -0.24954832f,
                                          0.1992841f, -0.18110326f, 0.15927082f);
-  return fabsf(excess) < 0.25f ? near * float(unit) : rough_log2(x) * float(unit * 0.6931471805599453);
+  const float far = rough_log2(x) * float(unit * 0.6931471805599453);
+  return fabsf(excess) < 0.25f ? near * float(unit) : far;
 }
 CF_INLINE float log(float x) { return logarithm(x, x - 1.f, 1.); }
 CF_INLINE float log2(float x) { return logarithm(x, x - 1.f, 1.4426950408889634); }
@@ -79,7 +81,7 @@ CF_INLINE float erf(float x) {
   return fabsf(x) < 0.3f ? near : copysignf(1.f - tail, x);
 }
 
-// Relative 2^-19 max(1, x)^2. The polynomial is erfc(x) exp(x^2) / t, for x from 0 to 10.
+// Relative 2^-20 max(1, x)^2. The polynomial is erfc(x) exp(x^2) / t, for x from 0 to 10.
 CF_INLINE float erfc(float x) {
   const float t = quick_reciprocal(fmaf(fabsf(x), 0.4f, 1.f));
   const float tail = exp(-x * x) * t * polynomial(t, 0.22521582f, 0.233287f, 0.15525147f, 0.367119f,
@@ -94,7 +96,8 @@ CF_INLINE float erfc(float x) {
 CF_SLOW_PATH float reduce_angle(float x) {
   const unsigned bits = __float_as_uint(x);
   const int skipped = (bits >> 23 & 0xff) - 150 + 8;  // the table starts with 8 zeros
-  constexpr Wide first = 0x0028be60db939105ull, second = 0x4a7f09d5f47d4d37ull, third = 0x7036d8a5664f10e4ull;
+  constexpr Wide first = 0x0028be60db939105ull, second = 0x4a7f09d5f47d4d37ull;
+  constexpr Wide third = 0x7036d8a5664f10e4ull;
   const Wide upper = skipped < 64 ? first : second, lower = skipped < 64 ? second : third;
   const Wide window = upper << (skipped & 63) | lower >> 1 >> (~skipped & 63);
   const long long turns = window * (bits & 0x7fffff | 0x800000);  // in units of 2^-64
@@ -110,7 +113,8 @@ template <bool Cosine> CF_INLINE float sinusoid(float x) {
   const float count = Cosine ? fmaf(x, 1.f / pi, 0.5f) + whole : fmaf(x, 1.f / pi, whole);
   const float k = Cosine ? count - whole - 0.5f : count - whole;
   const float r = fmaf(k, 3.430249e-15f, fmaf(k, 8.742278e-08f, fmaf(k, -pi, x)));
-  const float sine = r * polynomial(r * r, 1.f, -0.16666657f, 0.008332985f, -0.00019803346f, 2.5915338e-06f);
+  const float sine =
+      r * polynomial(r * r, 1.f, -0.16666657f, 0.008332985f, -0.00019803346f, 2.5915338e-06f);
   return __uint_as_float(__float_as_uint(sine) + (__float_as_uint(count) << 31));
 }
 CF_INLINE float sin(float x) { return sinusoid<false>(x); }
@@ -164,7 +168,7 @@ CF_INLINE float atanh(float x) {
 
 // ---- Activations
 
-// sigmoid(x) from `power` = -x log2(e). Relative 2^-21 max(2, |x|), and absolute 2^-21.
+// sigmoid(x) from `power` = -x log2(e). Relative 2^-21 max(1, -x).
 CF_INLINE float logistic(float power) { return quick_reciprocal(1.f + exp2(power)); }
 CF_INLINE float sigmoid(float x) { return logistic(x * -log2_e); }
 CF_INLINE float silu(float x) { return x * sigmoid(x); }
@@ -173,7 +177,9 @@ CF_INLINE float silu(float x) { return x * sigmoid(x); }
 CF_INLINE float logistic_rest(float power) { return __saturatef(exp2(power) * logistic(power)); }
 
 // Absolute 2^-20.
-CF_INLINE float silu_slope(float x) { return sigmoid(x) * fmaf(logistic_rest(x * -log2_e), x, 1.f); }
+CF_INLINE float silu_slope(float x) {
+  return sigmoid(x) * fmaf(logistic_rest(x * -log2_e), x, 1.f);
+}
 
 // The tanh form is x sigmoid(x (linear + cubic x^2)). Absolute 2^-21 |x|.
 constexpr float gelu_linear = 1.59576912f, gelu_cubic = 0.0713548163f;

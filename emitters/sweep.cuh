@@ -1,7 +1,7 @@
 // How the threads of a kernel without a product share out rows, and join what they fold.
 //
 // Each row belongs to a team of threads in one block. Its size and place are run-time values, so
-// one kernel serves every shape. A long row without folds is shared by several teams, one to a block.
+// one kernel serves every shape. A long row without folds has several teams, one to a block.
 #pragma once
 
 #include "elements.cuh"
@@ -21,7 +21,8 @@ template <int Threads> struct Team {
   bool has_row;  // If not, the thread must still take part in `merge`.
 
   // With a `spacing_bits` of 0, neighbouring threads run along a row; otherwise across the rows.
-  CUTFUSE_INLINE Team(unsigned block, unsigned rows, int size_bits, int spacing_bits, unsigned teams_per_row)
+  CUTFUSE_INLINE Team(unsigned block, unsigned rows, int size_bits, int spacing_bits,
+                      unsigned teams_per_row)
       : size(1u << size_bits), spacing(1u << spacing_bits), shares(teams_per_row) {
     member = threadIdx.x >> spacing_bits & (size - 1);
     share = block % shares;
@@ -35,7 +36,8 @@ template <int Threads> struct Team {
   // The whole vectors of `Width` elements in a row, taken `Steps` at a time.
   template <int Width, int Steps> CUTFUSE_INLINE Walk vectors(unsigned extent) const {
     const unsigned step = size * Width;
-    return {share * step * Steps + member * Width, has_row ? extent / Width * Width : 0, step, shares * step * Steps};
+    const unsigned stop = has_row ? extent / Width * Width : 0;
+    return {share * step * Steps + member * Width, stop, step, shares * step * Steps};
   }
   // The elements after them.
   template <int Width> CUTFUSE_INLINE Walk leftovers(unsigned extent) const {

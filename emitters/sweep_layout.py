@@ -19,11 +19,10 @@ _UNROLLED_INSTRUCTIONS = 1500  # Past this, arithmetic hides the loads with no u
 
 
 class Access(NamedTuple):
-    """A load or a store, of `elements` adjacent elements at each position."""
+    """A load or a store."""
 
     buffer: Buffer
     address: Index
-    elements: int = 1
 
     def step(self, variable: Variable) -> int:
         """How far the address mostly moves when the variable rises by one."""
@@ -42,19 +41,15 @@ class Access(NamedTuple):
 
     def is_vector(self, variable: Variable, width: int) -> bool:
         """Whether each such run is one aligned access."""
-        if self.run_step(variable, width) != self.elements:
+        if self.run_step(variable, width) != 1:
             return False
         itemsize = self.buffer.dtype.itemsize
-        needed = min(width * self.elements * itemsize, MAX_ALIGNMENT)
+        needed = min(width * itemsize, MAX_ALIGNMENT)
         offsets = [self.address.constant]
         offsets += [s for d, s in self.address.terms if d.source is not variable or d.divisor > 1]
         return all(
             n % needed == 0 for n in [self.buffer.alignment, *(o * itemsize for o in offsets)]
         )
-
-
-def store_access(store: Store) -> Access:
-    return Access(store.buffer, store.address, len(store.values))
 
 
 def store_inputs(stores: Iterable[Store]) -> list[Val]:
@@ -127,7 +122,9 @@ def _plan_loop(
     used = [*results, *(value for expr in body for value in expr.inputs)]
     loads = [expr for expr in body if isinstance(expr, Load) and fixed.issuperset(expr.inputs)]
     read = [Access(load.buffer, load.address) for load in loads]
-    written = [store_access(s) for s in stores if fixed.issuperset(looked_up(s.address))]
+    written = [
+        Access(s.buffer, s.address) for s in stores if fixed.issuperset(looked_up(s.address))
+    ]
 
     def registers(width: int) -> int:
         whole = [a.is_vector(variable, width) for a in read]
@@ -150,12 +147,12 @@ def _plan_loop(
 
 def _widest_vector(accesses: list[Access], row: Variable, variable: Variable) -> int:
     """What every contiguous access allows, except those that all rows share and so are cached."""
-    contiguous = [each for each in accesses if each.step(variable) == each.elements]
+    contiguous = [each for each in accesses if each.step(variable) == 1]
     contiguous = [each for each in contiguous if row in each.address.sources()] or contiguous
     if not contiguous:
         return 1
-    largest = max(each.elements * each.buffer.dtype.itemsize for each in contiguous)
-    width = max(MAX_ALIGNMENT // largest, 1)
+    largest = max(each.buffer.dtype.itemsize for each in contiguous)
+    width = MAX_ALIGNMENT // largest
     while width > 1 and not all(each.is_vector(variable, width) for each in contiguous):
         width //= 2
     return width
@@ -181,7 +178,7 @@ def plan_teams(row: Variable, loops: list[Loop], threads: int, sm_count: int) ->
     along = across = 0  # bytes of a row that lie closest along it, and across the rows
     for loop in loops:
         for access in loop.accesses:
-            weight = loop.variable.extent * access.elements * access.buffer.dtype.itemsize
+            weight = loop.variable.extent * access.buffer.dtype.itemsize
             if 0 < access.step(row) < access.step(loop.variable):
                 across += weight
             elif access.step(row):

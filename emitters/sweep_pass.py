@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.emitters.code import Code, held_type, stored_type
-from cutlass_fuse.emitters.expressions import Scope, cast_text, looked_up
+from cutlass_fuse.emitters.expressions import Scope, cast_text
 from cutlass_fuse.emitters.indices import address_text
 from cutlass_fuse.emitters.operands import Operands
-from cutlass_fuse.emitters.sweep_layout import Access, Loop, plan_loops, plan_teams, store_access
+from cutlass_fuse.emitters.sweep_layout import Access, Loop, plan_loops, plan_teams, store_inputs
 from cutlass_fuse.ir.index import Role, Variable
 from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.ir.program import Fold, Load, Pass, Store
@@ -36,26 +36,25 @@ def write_pass(code: Code, operands: Operands, work: Pass, threads: int, sm_coun
     if work.row_stores:
         with code.block("if (team.leads())"):
             leader = Scope(code, operands, row.known)
-            values = [_stored_values(leader, store) for store in work.row_stores]
-            for store, texts in zip(work.row_stores, values, strict=True):
-                _store_elements(leader, store, texts)
+            for store, text in _stored_values(leader, work.row_stores).items():
+                _store_element(leader, store, text)
     return teams.blocks
 
 
-def _stored_values(scope: Scope, store: Store) -> list[str]:
-    """Computes all that the store needs. No store may come first: it might overwrite an input."""
-    scope.compute(looked_up(store.address))
-    held = store.buffer.dtype.compute
-    return [
-        text if value.dtype.compute is held else cast_text(text, value.dtype, held)
-        for value, text in zip(store.values, scope.compute(store.values), strict=True)
-    ]
+def _stored_values(scope: Scope, stores: list[Store]) -> dict[Store, str]:
+    """Computes all that the stores need, before any of them can overwrite an input."""
+    scope.compute(store_inputs(stores))
+    texts = {}
+    for store in stores:
+        (value,) = store.values  # Only epilogues store pairs.
+        text, held = scope.known[value], store.buffer.dtype.compute
+        texts[store] = text if value.dtype.compute is held else cast_text(text, value.dtype, held)
+    return texts
 
 
-def _store_elements(scope: Scope, store: Store, texts: list[str]) -> None:
+def _store_element(scope: Scope, store: Store, text: str) -> None:
     address = address_text(scope.operands, store.buffer, store.address, scope.known, writes=True)
-    for place, text in enumerate(texts):
-        scope.code.line(f"cutfuse::store_element({address}{' + 1' * place}, {text});")
+    scope.code.line(f"cutfuse::store_element({address}, {text});")
 
 
 def _folded_type(fold: Fold) -> str:
@@ -155,31 +154,28 @@ class _LoopWriter:
         vectors = {
             store: code.name(store.buffer.name)
             for store in loop.stores
-            if (access := store_access(store)) in loop.accesses
+            if (access := Access(store.buffer, store.address)) in loop.accesses
             and width > 1
             and access.is_vector(loop.variable, width)
         }
         for store, name in vectors.items():
-            code.line(f"{held_type(store.buffer.dtype)} {name}[{width * len(store.values)}];")
+            code.line(f"{held_type(store.buffer.dtype)} {name}[{width}];")
 
         with code.unrolled("i", width):
             element = Scope(code, self.operands, self._sources("(column + i)") | loaded)
             for fold, name in items.items():
                 (text,) = element.compute(fold.inputs)
                 code.line(f"{name}[i] = {{{text}, column + i, true}};")
-            values = [_stored_values(element, store) for store in loop.stores]
-            for store, texts in zip(loop.stores, values, strict=True):
+            for store, text in _stored_values(element, loop.stores).items():
                 if store in vectors:
-                    places = ["i"] if len(texts) == 1 else ["2 * i", "2 * i + 1"]
-                    for place, text in zip(places, texts, strict=True):
-                        code.line(f"{vectors[store]}[{place}] = {text};")
+                    code.line(f"{vectors[store]}[i] = {text};")
                 else:
-                    _store_elements(element, store, texts)
+                    _store_element(element, store, text)
 
         for fold, name in items.items():
             code.line(f"{self.reducers[fold]}.fold({name});")
         for store, name in vectors.items():
             sources = self._sources("column")
             address = address_text(self.operands, store.buffer, store.address, sources, writes=True)
-            packed = f"Packed<{stored_type(store.buffer.dtype)}, {width * len(store.values)}>"
+            packed = f"Packed<{stored_type(store.buffer.dtype)}, {width}>"
             code.line(f"cutfuse::store_packed({address}, cutfuse::{packed}::of({name}));")

@@ -62,6 +62,15 @@ def test_operands_that_repeat_within_a_vector(device):
     only_kernel(check(device, function, *arrays((9, 64), (4,), (32,), (4,))))
 
 
+@pytest.mark.parametrize("columns", [64, 22])
+def test_interleaved_pairs(device, columns):
+    def rotate(x, cos, sin):
+        even, odd = x[:, ::2], x[:, 1::2]
+        return cf.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(1)
+
+    check(device, rotate, *arrays((21, columns), (21, columns // 2), (21, columns // 2)))
+
+
 def test_gather_along_the_row(device):
     (x,) = arrays((11, 50))
     index = np.random.default_rng(0).integers(50, size=(11, 24))

@@ -1,20 +1,10 @@
-"""Interleaved stores, and many items in one launch."""
+"""The passes of many items, in one launch."""
 
 import numpy as np
-import pytest
 
 import cutlass_fuse as cf
-from support.programs import arrays, check
+from support.programs import arrays
 from support.reference import exact, matches
-
-
-@pytest.mark.parametrize("columns", [64, 22])
-def test_interleaved_pairs(device, columns):
-    def rotate(x, cos, sin):
-        even, odd = x[:, ::2], x[:, 1::2]
-        return cf.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(1)
-
-    check(device, rotate, *arrays((21, columns), (21, columns // 2), (21, columns // 2)))
 
 
 def test_items_of_different_sizes_share_a_launch(device):
