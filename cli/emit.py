@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cutlass_fuse.cli.operands import describe
 from cutlass_fuse.cli.text import printable
+from cutlass_fuse.compiler.toolchain import nvcc_flags
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.emitters.gemm_headers import self_contained
 from cutlass_fuse.errors import FusionError
@@ -104,7 +105,7 @@ def _device_code(kernel: Kernel, entry: str, is_gemm: bool) -> str:
         return source + address
     # Passes define the same helpers as each other and as the GEMM, so each gets a namespace.
     includes = "".join(_SYSTEM_INCLUDE.findall(source))
-    body = _SYSTEM_INCLUDE.sub("", source)
+    body = _SYSTEM_INCLUDE.sub("", source).replace('extern "C" __global__', "__global__")
     return f"{includes}namespace {entry}_code {{\n{body}{address}}}  // namespace {entry}_code\n"
 
 
@@ -112,11 +113,11 @@ def emit(name: str, title: str, problem: Problem, plan: Plan) -> list[str]:
     """The main file, and one more for each GEMM after the first: its constants are global."""
     entries = {kernel: f"{name}_{kernel.name}{i}" for i, kernel in enumerate(plan.kernels, 1)}
     declaration = _declaration(name, problem, plan)
+    flags = [flag for flag in nvcc_flags(plan.target.arch) if not flag.startswith("-I")]
     introduction = (
         f"{title}\n\n{plan}\n\n"
         f"Build with CUDA 13 and the headers of CUTLASS 4.2 (`cutfuse doctor` shows the flags):\n"
-        f"  nvcc -arch={plan.target.arch} -std=c++17 --expt-relaxed-constexpr -DNDEBUG "
-        "-I<cutlass>/include -c\n\n"
+        f"  nvcc {' '.join(flags)} -I<cutlass>/include -c\n\n"
         f"The function below launches for exactly these sizes, planned for {plan.target.sm_count} "
         "SMs. Its pointers\nare device memory, aligned to 16 bytes; outputs may not overlap inputs."
     )

@@ -101,7 +101,7 @@ def layer_scale_residual(x: Tensor, w: Tensor, b: Tensor, gamma: Tensor, r: Tens
 def residual_sum_squares(x: Tensor, w: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
     """Residual add, and each row's sum of squares for the next RMSNorm."""
     hidden = x @ w.mT + r
-    return hidden, (hidden * hidden).sum(-1, dtype=cf.float32)
+    return hidden, cf.sum(hidden * hidden, -1, dtype=cf.float32)
 
 
 @builtin("b=N x0=BxMxN r=BxMxN")

@@ -1,7 +1,6 @@
 // The host side: fills in the addresses of a call, and launches.
 
 #include <cuda.h>
-#include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
 #include <cstring>
@@ -43,7 +42,7 @@ struct alignas(64) Parameter {
     }();
     if (!function) return cudaErrorInsufficientDriver;
     cuuint32_t const steps[5] = {1, 1, 1, 1, 1};
-    CUresult result = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function)(
+    CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function)(
         reinterpret_cast<CUtensorMap*>(at(words, offset)), CUtensorMapDataType(map.data_type),
         map.rank, address, map.extents, map.strides, map.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
         CUtensorMapSwizzle(map.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

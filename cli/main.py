@@ -121,7 +121,7 @@ def profile(
     \b
     cutfuse profile bias_gelu --m 16384 --n 3072 --k 768
     cutfuse profile "gelu(x @ w.T + b)" x=bf16:4096x768 w=bf16:3072x768 b=bf16:3072
-    cutfuse profile layers.py:mlp_in x=Mx4096 w=28672x4096 b=28672 --m 16,4096
+    cutfuse profile layers.py:mlp_in x=Mx4096 w=28672x4096 b=bf16:28672 --m 16,4096
     cutfuse profile --suite llm --output run.json --report run.html
     """
     from cutlass_fuse.cli import files, ranks, session

@@ -75,9 +75,12 @@ def contestant(option: str, workload: Workload, tuner: Tuner, stack: ExitStack) 
     if not torch.cuda.is_available():
         raise Unavailable("this torch has no CUDA")
     device = f"cuda:{tuner.device.ordinal}"
-    stream = torch.cuda.ExternalStream(tuner.stream, device)  # type: ignore[no-untyped-call]
+    torch.cuda.set_device(device)
+    # torch ties memory to the stream that allocated it, so the tuner's short-lived one only replays.
+    streams: Any = torch.cuda
+    stream, side = streams.ExternalStream(tuner.stream, device), streams.Stream(device)
     try:
-        with torch.cuda.stream(stream), torch.no_grad():
+        with torch.cuda.stream(side), torch.no_grad():
             if option == "cublas":
                 calls = [
                     rival_forms.bare_products(tuner.scratch.problem, device)
@@ -85,7 +88,7 @@ def contestant(option: str, workload: Workload, tuner: Tuner, stack: ExitStack) 
                 ]
             else:
                 calls = rival_forms.calls(option, workload, _argument_sets(workload, tuner, device))
-            graph = _capture(lambda turn: calls[turn % len(calls)](), tuner, stream)
+            graph = _capture(lambda turn: calls[turn % len(calls)](), tuner, side)
     except Exception as error:  # Whatever another library raises only takes it out of the race.
         reason = str(error).strip().partition("\n")[0][:200]
         raise Unavailable(reason or type(error).__name__) from error

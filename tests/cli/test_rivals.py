@@ -1,0 +1,65 @@
+"""The rivals cannot be timed here, but what they compute can be held to the built-ins."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import cutlass_fuse as cf
+from cutlass_fuse.cli import rival_forms
+from cutlass_fuse.cli.epilogues import BUILTINS
+from cutlass_fuse.cli.workloads import make_workload
+from cutlass_fuse.runtime.torch_adapter import from_numpy
+from cutlass_fuse.tuning.data import random_patterns
+
+
+def leaves(result):
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def small(name, dtype=cf.DType.f32, batch=1):
+    workload = make_workload(name, [], {}).resized({"b": batch, "m": 24, "n": 768, "k": 32})
+    workload = replace(workload, dtype=dtype)
+    patterns = random_patterns(workload.problem())
+    return workload, [
+        from_numpy(np.resize(patterns[slot], each.shape)) if slot in patterns else each
+        for slot, each in enumerate(workload.arguments)
+    ]
+
+
+@pytest.mark.parametrize("option", ["eager", "compile"])
+@pytest.mark.parametrize("name", BUILTINS)
+def test_rivals_compute_what_the_built_in_does(monkeypatch, name, option):
+    def compile_with_dynamo_alone(graph, mode, dynamic, real=torch.compile):
+        assert mode in torch._inductor.list_mode_options()
+        return real(graph, backend="eager", fullgraph=True, dynamic=dynamic)
+
+    monkeypatch.setattr(torch, "compile", compile_with_dynamo_alone)
+    workload, arguments = small(name)
+    (call,) = rival_forms.calls(option, workload, [arguments])
+    # On a CPU, cuBLASLt's tanh GELU is stood in for by the erf form.
+    tolerance = 1e-3 if name == "bias_gelu_tanh" else 1e-4
+    expected = cf.fuse(workload.function)(*arguments)
+    torch.testing.assert_close(leaves(call()), leaves(expected), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("name", BUILTINS)
+def test_a_batch_is_its_items_one_by_one(name):
+    workload, arguments = small(name, batch=2)
+    batched = [getattr(operand, "extents", " ")[0] == "b" for operand in workload.operands.values()]
+    function = cf.fuse(workload.function)
+    items = [
+        leaves(function(*(a[i] if b else a for a, b in zip(arguments, batched, strict=True))))
+        for i in range(2)
+    ]
+    expected = [torch.stack(pair) for pair in zip(*items, strict=True)]
+    expected = [each.mean() for each in expected] if name == "cross_entropy" else expected
+    torch.testing.assert_close(leaves(function(*arguments)), expected)
+
+
+@pytest.mark.parametrize("name", ["swiglu", "dgelu_bias_gradient", "fp8_residual"])
+def test_cublas_gets_the_whole_product(name):
+    workload, _ = small(name, cf.DType.bf16)
+    (product,) = rival_forms.bare_products(workload.problem(), "cpu")()
+    assert (product.shape, product.dtype) == ((24, 768), torch.bfloat16)

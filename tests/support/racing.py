@@ -1,0 +1,56 @@
+"""A stand-in GPU on which races are quick, and configs take the time that a test says."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from cutlass_fuse.planner import GemmKernel
+from cutlass_fuse.tuning import race
+from support.configs import COOPERATIVE, PINGPONG
+from support.fake_cuda import fake_gpus
+
+
+@contextmanager
+def racing_gpu(folder, candidates=(PINGPONG, COOPERATIVE)):
+    """Kernels run in the emulator, except in graphs, where they only move the clock.
+
+    `microseconds` has each config's time, to which 1% of noise and some outliers are added.
+    `replayed` lists the launches of graphs. Winners go to `folder`.
+    """
+    generator = np.random.default_rng(0)
+    with (
+        fake_gpus() as gpus,
+        mock.patch.dict("os.environ", CUTFUSE_PROFILE_DIR=str(folder)),
+        mock.patch.object(GemmKernel, "candidates", lambda kernel: list(candidates)),
+        mock.patch.object(race, "_MOST_CALLS", 2),
+        mock.patch.object(race, "MOST_ROUNDS", 16),
+    ):
+        cuda, times = gpus.cuda, {PINGPONG: 100.0, COOPERATIVE: 80.0}
+        gpu = SimpleNamespace(gpus=gpus, cuda=cuda, microseconds=times, replayed=[])
+        replay = cuda.cuGraphLaunch
+
+        def duration(run):
+            config = COOPERATIVE if run.record.cluster != (1, 1, 1) else PINGPONG
+            outlier = 2 if generator.random() < 0.01 else 1
+            return times[config] * 1e-6 * generator.normal(1, 0.01) * outlier
+
+        def replay_clock_only(graph, stream):
+            first = len(cuda.launches)
+            with mock.patch.object(cuda.devices[0], "launch"):
+                replay(graph, stream)
+            gpu.replayed.append(cuda.launches[first:])
+
+        def copy(*arguments, real=cuda.cuMemcpyDtoDAsync):
+            cuda.seconds += arguments[2] / 1e12
+            real(*arguments)
+
+        cuda.duration, cuda.cuGraphLaunch, cuda.cuMemcpyDtoDAsync = (
+            duration,
+            replay_clock_only,
+            copy,
+        )
+        yield gpu
+        assert not cuda.refusals
+        assert not cuda.allocations, "device memory leaked"

@@ -1,0 +1,165 @@
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cutlass_fuse as cf
+from cutlass_fuse.errors import CompileError
+from cutlass_fuse.planner import GemmKernel
+from cutlass_fuse.runtime import Executable
+from cutlass_fuse.tuning.data import disagreement, random_patterns
+from support.configs import COOPERATIVE, PINGPONG
+from support.fake_cuda import fake_torch
+from support.racing import racing_gpu
+
+pytestmark = pytest.mark.emulated
+
+X, W, R = (cf.TensorSpec(shape, "bf16") for shape in ((264, 64), (136, 64), (264, 136)))
+
+
+@cf.fuse
+def residual(x, w, r):
+    return x @ w.T + r
+
+
+@pytest.fixture
+def gpu(tmp_path):
+    with racing_gpu(tmp_path) as racing:
+        yield racing
+
+
+def statuses(tuning):
+    return {trial.config: trial.status for trial in tuning.trials}
+
+
+def test_the_winner_serves_later_calls_and_tuning_writes_to_no_tensor_of_the_user(gpu):
+    with fake_torch(gpu.gpus) as tensor:
+        x, w, r = (tensor(np.ones(spec.shape, ml_dtypes.bfloat16)) for spec in (X, W, R))
+        residual(x, w, r)
+        untuned = gpu.cuda.launches[-1].record
+        tuning = residual.tune(x, w, r, out=r)
+        residual(x, w, r, out=r)
+        assert (r == 65).all() and (x == 1).all() and (w == 1).all()
+    assert tuning.configs == [COOPERATIVE]
+    assert untuned.cluster != gpu.cuda.launches[-1].record.cluster == (*COOPERATIVE.cluster, 1)
+    for trial in tuning.trials:
+        assert trial.timing.median == pytest.approx(gpu.microseconds[trial.config], rel=0.01)
+        assert trial.timing.low < trial.timing.median < trial.timing.high
+
+    def config_at(m, function=residual):
+        x, r = (cf.TensorSpec((m, spec.shape[1]), "bf16") for spec in (X, R))
+        return function.plan(x, W, r).gemms[0].config
+
+    assert config_at(500) == COOPERATIVE
+    assert COOPERATIVE not in (config_at(256), config_at(264, cf.fuse(lambda x, w, r: x @ w.T * r)))
+
+
+def test_rounds_interleave_and_buffers_rotate_past_l2(gpu):
+    residual.tune(X, W, R)
+    order = [graph[0].record.cluster for graph in gpu.replayed]
+    rounds = {tuple(order[at + 1 : at + 3]) for at in range(0, len(order), 3)}
+    assert len(rounds) == 2 and all(len(set(each)) == 2 for each in rounds)
+    buffer_sets = {tuple(run.parameters) for run in gpu.replayed[0]}
+    nbytes = X.nbytes + W.nbytes + 2 * R.nbytes
+    assert len(buffer_sets) * nbytes > 2 * cf.runtime.current_device().target.l2_bytes
+
+
+def test_a_tie_goes_to_the_first_and_then_to_the_stored_winner(gpu):
+    for cooperative, expected in ((99.5, PINGPONG), (90, COOPERATIVE), (100.5, COOPERATIVE)):
+        gpu.microseconds[COOPERATIVE] = cooperative
+        assert residual.tune(X, W, R).configs == [expected]
+
+
+def test_a_candidate_that_leaves_output_unwritten_is_rejected(gpu, monkeypatch):
+    def run_or_not(executable, values, stream, run=Executable.run):
+        if executable.plan.gemms[0].config != COOPERATIVE:
+            return run(executable, values, stream)
+        corner = gpu.cuda._device_bytes(values[3] + R.nbytes - 2, 2)()
+        before = corner.copy()
+        run(executable, values, stream)
+        corner[:] = before
+
+    monkeypatch.setattr(Executable, "run", run_or_not)
+    tuning = residual.tune(X, W, R)
+    assert statuses(tuning) == {PINGPONG: "ok", COOPERATIVE: "wrong"}
+    assert "1 elements of output 0 are unwritten" in tuning.trials[1].detail
+    assert tuning.configs == [PINGPONG]
+
+
+def test_when_every_candidate_is_wrong_nothing_is_stored(gpu, monkeypatch, tmp_path):
+    def read_the_wrong_residual(executable, values, stream, run=Executable.run):
+        run(executable, [*values[:2], values[0], *values[3:]], stream)
+
+    monkeypatch.setattr(Executable, "run", read_the_wrong_residual)
+    with pytest.raises(cf.FusionError, match=r"no candidate works.*are wrong"):
+        residual.tune(X, W, R)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("status", ["failed", "spills"])
+def test_one_bad_build_does_not_end_the_run(gpu, monkeypatch, status):
+    def build(kernel, real=GemmKernel._build):
+        binary = real(kernel)
+        if kernel.config != COOPERATIVE:
+            return binary
+        if status == "failed":
+            raise CompileError("ptxas stopped")
+        return replace(binary, resources=replace(binary.resources, spill_bytes=16))
+
+    monkeypatch.setattr(GemmKernel, "_build", build)
+    tuning = residual.tune(X, W, R)
+    assert statuses(tuning) == {PINGPONG: "ok", COOPERATIVE: status}
+    assert tuning.configs == [PINGPONG]
+
+
+def test_ctrl_c_keeps_the_rounds_that_were_finished(gpu, monkeypatch):
+    device = cf.runtime.current_device()
+
+    def replay(graph, stream, real=device.replay):
+        if len(gpu.replayed) == 3 * (16 + 5):
+            raise KeyboardInterrupt
+        real(graph, stream)
+
+    monkeypatch.setattr(device, "replay", replay)
+    with pytest.raises(KeyboardInterrupt):
+        residual.tune(X, W, R, budget=1000)
+    assert residual.plan(X, W, R).gemms[0].config == COOPERATIVE
+
+
+def test_a_spent_budget_ends_the_race(gpu):
+    tuning = residual.tune(X, W, R, budget=1e-6)
+    assert [len(trial.timing.samples) for trial in tuning.trials] == [3, 3]
+
+
+def test_each_gemm_of_a_function_gets_its_own_winner(gpu, tmp_path):
+    mlp = cf.fuse(lambda x, up, down: cf.relu(x @ up.T) @ down.T)
+    down = cf.TensorSpec((72, 136), "bf16")
+    assert mlp.tune(X, W, down).configs == [COOPERATIVE, COOPERATIVE]
+    assert [kernel.config for kernel in mlp.plan(X, W, down).gemms] == [COOPERATIVE, COOPERATIVE]
+    assert len(list(tmp_path.glob("*/*.json"))) == 2
+
+
+def test_tuning_needs_a_gpu():
+    with cf.emulate(), pytest.raises(cf.FusionError, match="takes a GPU"):
+        residual.tune(X, W, R)
+
+
+def test_random_indices_and_offsets_are_valid():
+    def routed(x, w, offsets, target):
+        return cf.cross_entropy(cf.grouped_mm(x, w, offs=offsets), target)
+
+    shapes = {"bf16": (3, 64, 24), "i32": (3,), "i64": (264,)}
+    specs = [cf.TensorSpec(shape, dtype) for dtype, shape in shapes.items()]
+    patterns = random_patterns(cf.fuse(routed).problem(X, *specs))
+    assert patterns[2].tolist() == [88, 176, 264]
+    assert set(patterns[3]) == set(range(24))
+
+
+def test_rounding_agrees_and_a_wrong_row_does_not():
+    exact = np.random.default_rng(0).standard_normal(R.shape)
+    exact[0, :2] = np.nan, np.inf
+    expected, nudged = (array.astype(ml_dtypes.bfloat16) for array in (exact, exact * 1.002))
+    assert disagreement([nudged], [expected], [R]) is None
+    nudged[-1] = 0
+    assert "are wrong" in disagreement([nudged], [expected], [R])
