@@ -133,13 +133,15 @@ def profile(
     pinned = [TileConfig.parse(config) for config in dict.fromkeys(configs)]
     with ranks.this_rank() as rank:
         device, target, reason = session.find_gpu(arch, rank.gpu, not (no_gpu or exact))
-        if device is None:
-            top = 1 if exact else top or _TOP_WITHOUT_GPU
+        if exact:
+            top, heading = 1, f"Exact figures of the untuned plans, for {target.arch}."
+        elif device is None:
+            top = top or _TOP_WITHOUT_GPU
             heading = f"No GPU is used ({reason}): all times are estimated, for {target.arch}."
         else:
             heading = f"Timing on {device.name} ({target.arch})."
         profiler = Profiler(target, device, progress.show, top, pinned, not exact, budget, rivals)
-        return session.profile_all(profiler, workloads, rank, save, heading, brief=exact)
+        return session.profile_all(profiler, workloads, rank, save, heading, exact)
 
 
 @cutfuse.command()

@@ -125,6 +125,17 @@ def summary(run: Run) -> str:
     return "\n".join(table(rows, right=range(2, len(rows[0]))))
 
 
+def exact_summary(run: Run) -> str:
+    """What `compare` gates on without a GPU. A workload's kernels are joined by a plus."""
+    fields = ("registers", "spill_bytes", "shared_bytes", "instructions")
+    rows = [["workload", "config", "bytes moved", *(name.replace("_", " ") for name in fields)]]
+    for result in run.results:
+        figures = ("+".join(str(getattr(k, name)) for k in result.kernels) for name in fields)
+        configs = "FAILED" if result.error else " ".join(result.configs)
+        rows.append([result.name, configs, str(result.bytes_moved), *figures])
+    return "\n".join(table(rows, right=range(2, 7)))
+
+
 def _csv_row(run: Run, result: Result, names: Sequence[str]) -> dict[str, object]:
     row: dict[str, object] = {
         "name": result.name,

@@ -76,7 +76,7 @@ def contestant(option: str, workload: Workload, tuner: Tuner, stack: ExitStack) 
         raise Unavailable("this torch has no CUDA")
     device = f"cuda:{tuner.device.ordinal}"
     torch.cuda.set_device(device)
-    # torch ties memory to the stream that allocated it, so the tuner's short-lived one only replays.
+    # torch ties memory to the stream that allocated it, so the tuner's brief one only replays.
     streams: Any = torch.cuda
     stream, side = streams.ExternalStream(tuner.stream, device), streams.Stream(device)
     try:

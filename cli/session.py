@@ -43,7 +43,7 @@ def profile_all(
     rank: Rank,
     save: Callable[[Run], None],
     heading: str,
-    brief: bool,
+    exact: bool,
 ) -> int:
     """Prints each result as it comes. Whatever is finished is saved, even after Ctrl-C."""
     share = rank.share(workloads)
@@ -57,7 +57,7 @@ def profile_all(
             result = profiler.profile(workload)
             run.results.append(result)
             progress.clear()
-            if result.failed or not brief:
+            if result.failed or not exact:
                 click.echo(output.details(run, result))
     except KeyboardInterrupt:
         run.interrupted = True
@@ -68,7 +68,9 @@ def profile_all(
         return 0  # torchrun would stop rank 0, which still has the results to write.
     if merged.results:
         save(merged)
-    if brief or len(merged.results) > 1:
+    if exact:
+        click.echo(output.exact_summary(merged))
+    elif len(merged.results) > 1:
         click.echo(output.summary(merged))
     if merged.copy_bandwidth:
         click.echo(f"A plain copy moves {merged.copy_bandwidth / 1e9:.0f} GB/s.")
