@@ -99,22 +99,29 @@ class FusedFunction:
         except NotPlainError:
             raise FusionError("an argument holds no data", hint="pass a TensorSpec") from None
 
+    def _bind_with_out(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Bound, list[Any] | None]:
+        out = None if self._owns_out else kwargs.pop("out", None)
+        bound = self.bind(args, kwargs)
+        return bound, None if out is None else bound.flatten(out)
+
     def fusion(self, /, *args: Any, **kwargs: Any) -> Fusion:
         """The traced program; of lists, the first item's."""
         with _located():
-            return self.bind(args, kwargs).trace.fusion
+            return self._bind_with_out(args, kwargs)[0].trace.fusion
 
     def plan(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> Plan:
         """The kernels of this call, for `arch`: by default the GPU's, or "sm_90a" without one."""
         with _located():
-            bound = self.bind(args, kwargs)
-            return bound.runner.plan(bound.operands, arch)
+            bound, out = self._bind_with_out(args, kwargs)
+            return bound.runner.plan(bound.operands, arch, out)
 
     def problem(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> Problem:
         """What `plan` plans, to be planned under other options."""
         with _located():
-            bound = self.bind(args, kwargs)
-            return bound.runner.problem(bound.operands, device_for(bound.operands, arch))
+            bound, out = self._bind_with_out(args, kwargs)
+            return bound.runner.problem(bound.operands, device_for(bound.operands, arch), out)
 
     def candidates(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> list[TileConfig]:
         """The configs that all its products allow, most promising for the largest first."""
@@ -147,9 +154,9 @@ class FusedFunction:
         from cutlass_fuse.tuning import tuner
 
         with _located():
-            bound = self.bind(args, kwargs)
+            bound, out = self._bind_with_out(args, kwargs)
             device = device_for(bound.operands, None)
-            problem = bound.runner.problem(bound.operands, device)
+            problem = bound.runner.problem(bound.operands, device, out)
             with lent(bound.operands) as (addresses, stream):
                 seconds = tuner.BUDGET if budget is None else budget
                 return tuner.tune(problem, device, addresses, stream, seconds)
@@ -164,7 +171,10 @@ class FusedFunction:
         from cutlass_fuse.precompile import precompile
 
         with _located():
-            return precompile(self.bind, args, kwargs, m, arch)
+            given, out = self._bind_with_out(args, kwargs)
+            return precompile(
+                given, out, lambda resize: self.bind(resize(args), resize(kwargs)), m, arch
+            )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else FusedMethod(self, instance)

@@ -4,17 +4,19 @@ import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from itertools import groupby, islice
 from typing import Any
 
-from cutlass_fuse.binding import Arguments, Bound, Keywords
+from cutlass_fuse.binding import Bound
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import Argument
 from cutlass_fuse.frontend.binding import Path
 from cutlass_fuse.frontend.trees import children, rebuild
 from cutlass_fuse.ir import IdMappingMode, IdModel, nodes
 from cutlass_fuse.ir.val_graph import axes_of
-from cutlass_fuse.planner import Kernel, Plan
+from cutlass_fuse.planner import Kernel
+from cutlass_fuse.runtime import Problem
 from cutlass_fuse.runtime.library import describe, element_spec
 from cutlass_fuse.runtime.placement import device_for, target_of
 from cutlass_fuse.runtime.upload import LARGE, SMALL, upload_binary
@@ -26,36 +28,41 @@ _TILE_STEP = 64  # rows; past the narrow tiles, a count of tiles changes only at
 
 
 def precompile(
-    bind: Callable[[Arguments, Keywords], Bound],
-    args: Arguments,
-    kwargs: Keywords,
+    given: Bound,
+    out: Sequence[Any] | None,
+    rebind: Callable[[Callable[[Any], Any]], Bound],
     m: Iterable[int] | None,
     arch: str | None,
 ) -> int:
-    given = bind(args, kwargs)
+    """`rebind` binds the call again, with its arguments passed through a function."""
     device, target = device_for(given.operands, arch), target_of(arch, given.operands)
+    problem = given.runner.problem(given.operands, device, out)
     kernels: dict[str, Kernel] = {}
 
-    def plan(bound: Bound) -> Plan:
-        found = bound.runner.problem(bound.operands, device).plan(target)
-        for kernel in found.kernels:
-            kernels.setdefault(kernel.source, kernel)
-        return found
+    def sources(problem: Problem) -> list[str]:
+        found = {kernel.source: kernel for kernel in problem.plan(target).kernels}
+        kernels.update(found)
+        return list(found)
+
+    def sources_at(rows: _Rows, shaping: Sequence[int | None], size: int) -> list[str]:
+        extents = [size if extent is None else extent for extent in shaping]
+        bound = rebind(partial(rows.resize, extents=extents))
+        layouts = zip(problem.outputs or (), bound.trace.fusion.outputs, strict=False)
+        outputs = [_reshaped(spec, value.shape) for spec, value in layouts]
+        return sources(bound.runner.problem(bound.operands, device, outputs or None))
 
     if m is None:
-        plan(given)
+        sources(problem)
     else:
-        sizes = _sizes(m)
-        rows = _Rows(given)
+        sizes, rows = _sizes(m), _Rows(given)
+        extents = {extent for value in given.trace.fusion.vals for extent in value.shape}
         for shaping in rows.shapings():
-
-            def code(size: int, shaping: Sequence[int | None] = shaping) -> list[str]:
-                extents = _fill(shaping, size)
-                bound = bind(rows.resize(args, extents), rows.resize(kwargs, extents))
-                return [kernel.source for kernel in plan(bound).kernels]
-
             fixed = math.prod(filter(None, shaping))
+            code = cache(partial(sources_at, rows, shaping))
             _survey([size // fixed for size in sizes if size % fixed == 0], code)
+            for size in _coincidences(sizes, extents):
+                if size % fixed == 0:
+                    code(size // fixed)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda kernel: kernel.binary, kernels.values()))
@@ -74,26 +81,22 @@ def _sizes(m: Iterable[int] | int) -> list[int]:
     return sorted({int(size) for size in sizes if size})
 
 
-def _fill(shaping: Sequence[int | None], size: int) -> list[int]:
-    return [size if extent is None else extent for extent in shaping]
+def _coincidences(sizes: list[int], extents: set[int]) -> list[int]:
+    """The sizes at which two passes may cover as many rows, and so become one."""
+    long = [extent for extent in extents if extent >= _TILE_STEP]
+    return [size for size in sizes if any(size % n == 0 or n % size == 0 for n in long)]
 
 
 def _survey(sizes: list[int], code: Callable[[int], object]) -> None:
-    """Call `code` until every value that it takes over `sizes` (ascending) has been seen.
+    """Call `code`, which caches, until every value it takes over `sizes` (ascending) is seen.
 
     Among sizes of like divisibility, code changes at thresholds, which bisection finds. The tile
     config can come and go with each count of tiles, so the first class is cut at every step; that
     shows where the other classes need cutting.
     """
-    known: dict[int, object] = {}
-
-    def at(size: int) -> object:
-        if size not in known:
-            known[size] = code(size)
-        return known[size]
 
     def bisect(run: list[int]) -> None:
-        if at(run[0]) != at(run[-1]) and len(run) > 2:
+        if code(run[0]) != code(run[-1]) and len(run) > 2:
             bisect(run[: len(run) // 2 + 1])
             bisect(run[len(run) // 2 :])
 
@@ -113,10 +116,10 @@ def _survey(sizes: list[int], code: Callable[[int], object]) -> None:
         for run in [list(each) for _, each in runs]:
             bisect(run)
             if is_first:
-                is_steady = at(run[0]) == at(run[-1])
-                stretch += not is_steady or at(run[0]) != previous
+                is_steady = code(run[0]) == code(run[-1])
+                stretch += not is_steady or code(run[0]) != previous
                 stretch_of[step_of(run[0])] = stretch
-                previous = at(run[0]) if is_steady else None
+                previous = code(run[0]) if is_steady else None
 
 
 class _Rows:

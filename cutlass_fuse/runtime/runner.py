@@ -80,16 +80,21 @@ class Runner:
                 return self._finish(results, operands, out, torch) if out else results or []
         return self._run(operands, out, like)
 
-    def problem(self, operands: Sequence[Any], device: Device | None) -> Problem:
-        """Operands may be `TensorSpec`s."""
+    def problem(
+        self, operands: Sequence[Any], device: Device | None, out: Sequence[Any] | None = None
+    ) -> Problem:
+        """Operands and `out` may be `TensorSpec`s."""
         inputs = [describe(operand) for operand in operands]
         numbers = {slot: operands[slot] for slot, spec in enumerate(inputs) if spec is None}
-        return Problem(self.fusions, self.is_array, inputs, numbers, self._options(device))
+        outputs = None if out is None else checks.out_specs(out, self._outputs)
+        return Problem(self.fusions, self.is_array, inputs, numbers, self._options(device), outputs)
 
-    def plan(self, operands: Sequence[Any], arch: str | None = None) -> Plan:
+    def plan(
+        self, operands: Sequence[Any], arch: str | None = None, out: Sequence[Any] | None = None
+    ) -> Plan:
         device = device_for(operands, arch)
         target = target_for(arch or DEFAULT_ARCH) if device is None else device.target
-        return self.problem(operands, device).plan(target)
+        return self.problem(operands, device, out).plan(target)
 
     def _options(self, device: Device | None) -> Options:
         if self.tuned is None or device is None:

@@ -66,7 +66,7 @@ def check(name, sizes, built, arch="sm_90a"):
 
 @pytest.mark.parametrize("name", ["down", "sums"])
 def test_a_sample_of_the_range(name, built):
-    check(name, [*range(1, 20), *range(20, 4097, 37), *range(64, 4097, 192)], built)
+    check(name, [*range(1, 20), *range(20, 4097, 37), *range(128, 4097, 192)], built)
 
 
 @pytest.mark.exhaustive
@@ -85,6 +85,18 @@ def test_rows_that_are_batch_and_sequence(built):
     assert_nothing_is_new(
         function, [(bf16(b, s, 256), bf16(256, 256), bf16(s)) for b, s in shapes], built
     )
+
+
+def test_the_layout_of_out_counts(built):
+    function = cf.fuse(lambda x, w: x @ w.T)
+    function.precompile(bf16(8, 64), bf16(64, 64), out=bf16(8, 64, strides=(67, 1)), m=range(1, 17))
+    before = set(built)
+    for out, is_known in (
+        (bf16(5, 64, strides=(134, 2)), False),
+        (bf16(5, 64, strides=(67, 1)), True),
+    ):
+        (gemm,) = function.plan(bf16(5, 64), bf16(64, 64), out=out).kernels
+        assert ((gemm.template, gemm.visitor.source) in before) == is_known
 
 
 def test_real_calls_then_compile_nothing(device, monkeypatch):
