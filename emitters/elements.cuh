@@ -8,7 +8,6 @@
 #pragma nv_diag_suppress 177
 
 #define CUTFUSE_INLINE __device__ __forceinline__
-#define CUTFUSE_OFFSET(type, field) __builtin_offsetof(type, field)
 
 namespace cutfuse {
 

@@ -12,7 +12,7 @@ from cutlass_fuse.emitters.operands import Operands
 from cutlass_fuse.ir import ops, simplify
 from cutlass_fuse.ir.index import Index, Lookup, Variable
 from cutlass_fuse.ir.nodes import CastOp, Constant, LoopOp, Number, Pointwise, Val, exprs_for
-from cutlass_fuse.ir.program import Accumulator, Argument, Fold, Load, Position
+from cutlass_fuse.ir.program import Accumulator, Argument, Fold, Load, Position, TileFold
 
 Variables = frozenset[Variable]
 
@@ -38,7 +38,7 @@ def dependencies(
     for expr in exprs_for(values):
         variables: Variables = frozenset().union(*(found[value] for value in expr.inputs))
         match expr:
-            case Accumulator():
+            case Accumulator() | TileFold():
                 variables = accumulator
             case Load(address=index) | Position(index=index):
                 variables |= index_variables(index)

@@ -64,6 +64,21 @@ CUTFUSE_INLINE void pick_accumulators(T (&part)[Count], T const* acc, int first)
   }
 }
 
+// Makes a fragment of every second column of the accumulators from `source` on. A thread's pair
+// lies with two lanes of its quad, in their left or right eight columns: two shuffles bring it.
+template <class T, int Count>
+CUTFUSE_INLINE void take_alternate_columns(T (&part)[Count], T const* source) {
+  const bool odd = lane_index() & 1, upper = lane_index() & 2;
+#pragma unroll
+  for (int i = 0; i < Count; i += 2) {
+    const T left = source[i / 4 * 8 + i % 4], right = source[i / 4 * 8 + i % 4 + 4];
+    const T first = __shfl_sync(~0u, odd ? right : left, 2 * odd + upper, 4);
+    const T second = __shfl_sync(~0u, odd ? left : right, 2 * odd + !upper, 4);
+    part[i] = upper ? second : first;
+    part[i + 1] = upper ? first : second;
+  }
+}
+
 // ---- Vectors in shared memory
 
 // A vector along the tile's columns is laid out so that a thread reads `Run` (2 or 4) of its

@@ -27,7 +27,7 @@ _OPERATORS = {
     ops.BITWISE_AND: "&",
     ops.BITWISE_XOR: "^",
     ops.BITWISE_RIGHT_SHIFT: ">>",
-    ops.LOGICAL_AND: "&",  # Not &&, which invites a branch.
+    ops.LOGICAL_AND: "&&",
 }
 
 

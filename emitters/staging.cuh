@@ -44,14 +44,13 @@ template <int DataOffset, int EarlierSlots, int Stages, int Bytes> struct Slot {
         empty(full + 8),
         parity(count / Stages % 2) {}
 
+  // The fence that CUTLASS runs next, for its own pipelines' barriers, covers these too.
   static CUTFUSE_INLINE void initialize(unsigned shared, int producers, int consumers) {
 #pragma unroll
     for (int i = 0; i < 2 * Stages; ++i)
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                    :: "r"(shared + barrier_offset + 8 * i), "r"(i % 2 ? consumers : producers)
                    : "memory");
-    // TMA will complete transactions on these.
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
   // The producer's side. A new barrier lets the first round through.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 from cutlass_fuse.emitters.code import Code, held_type
@@ -25,6 +26,8 @@ class Visitor(NamedTuple):
 
 
 def emit_visitor(epilogue: Epilogue, template: GemmTemplate) -> Visitor:
+    if epilogue.adjacent_pairs:
+        template = replace(template, paired=True)  # A tile then has half as many columns.
     return _Writer(epilogue, template).write()
 
 
@@ -55,7 +58,7 @@ class _Writer:
                 self.code.line("wait_for_stores<0>();")
         headers = ["sockets", "math", "fragments"]
         headers += ["staging"] * self.template.has_tma
-        headers += ["cells"] * any(section.cells for section in plan.sections)
+        headers += ["cells"] * any(section.cells or section.runs for section in plan.sections)
         includes = "".join(f'#include "{header}.cuh"\n' for header in headers)
         struct, block = self.operands.finish()
         functions = str(self.code).replace("cutfuse::", "")  # Each one uses that namespace.

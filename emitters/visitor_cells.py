@@ -4,6 +4,16 @@ from cutlass_fuse.emitters.code import held_type
 from cutlass_fuse.emitters.indices import address_text, conjunction
 from cutlass_fuse.emitters.visitor_plan import Cells
 from cutlass_fuse.emitters.visitor_section import SectionText, plus
+from cutlass_fuse.ir.nodes import Reduction, Val
+
+
+def fold_type(value: Val) -> str:
+    """The C++ type in which a value is reduced."""
+    return held_type(value.dtype) if value.dtype.compute.itemsize >= 4 else "int"
+
+
+def reducer_type(kind: Reduction, value: Val) -> str:
+    return f"{kind.capitalize()}<{fold_type(value)}>"
 
 
 class CellWriter:
@@ -18,8 +28,8 @@ class CellWriter:
         self.code = section.code
         self.cells = cells
         self.kind = cells.partial.kind
-        self.type = held_type(cells.dtype)
-        self.reducer = f"{self.kind.capitalize()}<{self.type}>"
+        self.type = fold_type(cells.partial.value)
+        self.reducer = reducer_type(self.kind, cells.partial.value)
         self.name = self.code.name(self.kind)
         self.items = self.code.name("items")
         self.scratch = plus("scratch", cells.scratch_offset)
@@ -58,7 +68,7 @@ class CellWriter:
         cells, code, plan = self.cells, self.code, self.section.plan
         if cells.columns > 1:
             # Its fixed cost pays off from eight items on.
-            is_long = self.section.own.chunk >= 32 and cells.dtype.kind == "float"
+            is_long = self.section.own.chunk >= 32 and self.type == "float"
             fold = "fold_nearby" if self.kind.startswith("arg") and is_long else "fold"
             for h in range(2):
                 code.line(f"{self.name}{f'[{h}]' * (cells.rows == 1)}.{fold}({self.items}[{h}]);")
@@ -108,7 +118,7 @@ class CellWriter:
             if self.kind.startswith("arg"):
                 self.code.line(f"{self.name}[h].shift(first_column + own_column(0));")
             self.code.line(f"merge_lanes<4>({self.name}[h]);")
-            self._write_fields(f"{self.name}[h]", "(lane_index() % 4 == 0)")
+            self._write_fields(f"{self.name}[h]", "lane_index() % 4 == 0")
 
     def _write_fields(self, reducer: str, writer: str | bool = True) -> None:
         """Stores the cell that starts at `row` and `column`."""

@@ -8,14 +8,21 @@ and stores at once.
 
 from dataclasses import dataclass, field
 
-from cutlass_fuse.dtypes import DType
 from cutlass_fuse.emitters.expressions import dependencies, instructions, looked_up
 from cutlass_fuse.emitters.visitor_access import BLOCK_ROWS, Access
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.template import GemmTemplate
 from cutlass_fuse.ir.index import Index
-from cutlass_fuse.ir.nodes import Val, exprs_for
-from cutlass_fuse.ir.program import Epilogue, Load, Partial, Section, Store
+from cutlass_fuse.ir.nodes import CastOp, Pointwise, Val, exprs_for
+from cutlass_fuse.ir.program import (
+    Accumulator,
+    Epilogue,
+    Load,
+    Partial,
+    Section,
+    Store,
+    TileFold,
+)
 
 _STEPS = (64, 32, 16, 8)  # columns
 _MOST_LOAD_STAGES = 8
@@ -26,6 +33,7 @@ _PRODUCER_INSTRUCTIONS = 10
 _PRODUCER_LOADS = 4
 # A column's formula this short is repeated by every thread, which beats reading its result.
 _TRIVIAL_INSTRUCTIONS = 2
+_FOLD_INSTRUCTIONS = 3  # for each element, in a typical reducer
 # Past this many instructions in a thread, unrolling costs more compile time and instruction cache
 # than the two instructions for each element that a real loop adds.
 _UNROLLED_INSTRUCTIONS = 5000
@@ -42,15 +50,12 @@ class Cells:
     columns: int
     scratch_offset: int = 0
 
-    @property
-    def dtype(self) -> DType:
-        held = self.partial.value.dtype.compute
-        return held if held.itemsize >= 4 else DType.i32
-
     def scratch_bytes(self, step: int) -> int:
         """What the four warps of a group leave for each other in one step."""
         fields = {"argmax": 2, "argmin": 2, "logsumexp": 2, "deviation": 3}
-        reducer = fields.get(self.partial.kind, 1) * self.dtype.itemsize
+        reducer = fields.get(self.partial.kind, 1) * max(
+            4, self.partial.value.dtype.compute.itemsize
+        )
         return 0 if self.rows == 1 else 4 * reducer * (step if self.columns == 1 else 1)
 
 
@@ -87,7 +92,25 @@ class SectionPlan:
                     self.columns.append(value)
                 case False, False:
                     self.scalars.append(value)
-        self.cost = instructions(self.results, {*self.scalars, *self.rows, *self.columns})
+        self.accumulators: dict[Val, int] = {}  # with their halves
+        self.runs: dict[Val, int] = {}  # folds and what follows from them alone, with their lengths
+        folded = []
+        for value in per_element:
+            match value.definition:
+                case Accumulator(half):
+                    self.accumulators[value] = half
+                case TileFold(columns=columns):
+                    if template.swap or section.start % columns or template.tile_columns % columns:
+                        raise ValueError(f"runs of {columns} do not fit this tile and section")
+                    self.runs[value] = columns
+                    folded.append(value.operands)
+                case Pointwise() | CastOp() if self.runs:
+                    lengths = {self.runs.get(x) for x in value.operands if self._axes(x)[1]}
+                    if len(lengths) == 1 and (length := lengths.pop()):
+                        self.runs[value] = length
+        given = {*self.scalars, *self.rows, *self.columns, *self.runs}
+        self.cost = instructions(self.results, given)
+        self.cost += sum(instructions(each, given) + _FOLD_INSTRUCTIONS for each in folded)
 
         # Accesses go a fragment at a time, unless their addresses look up something in each column.
         self.loads = {
@@ -338,7 +361,8 @@ def _deepen_rings(plan: VisitorPlan) -> None:
 def _choose_chunk(plan: VisitorPlan, section: SectionPlan) -> None:
     """Takes the widest chunk whose inputs fit in registers, so that loads run far ahead of use."""
     template = plan.template
-    cost = section.cost + 3 * len(section.cells) + len(section.loads) + len(section.results)
+    cost = section.cost + _FOLD_INSTRUCTIONS * len(section.cells)
+    cost += len(section.loads) + len(section.results)
     section.unrolls = cost * plan.blocks * template.tile_columns / 2 <= _UNROLLED_INSTRUCTIONS
     vectors = [*section.fetched_columns, *section.filled_columns]
     # For each column of a chunk. A thread has a quarter of the columns, in two rows.
@@ -346,7 +370,8 @@ def _choose_chunk(plan: VisitorPlan, section: SectionPlan) -> None:
     registers += sum(access.column_bytes for access in section.loads.values()) / 8
     registers += sum(cells.rows > 1 and cells.columns == 1 for cells in section.cells) / 4
     registers += 0 if section.unrolls else (1 + template.paired) / 2
-    widths = [plan.step] + [cells.columns for cells in section.cells if cells.columns > 1]
+    widths = [plan.step, *section.runs.values()]
+    widths += [cells.columns for cells in section.cells if cells.columns > 1]
     for chunk in _STEPS:
         roomy = chunk <= 16 or template.accumulator_count + registers * chunk <= _REGISTERS
         short = section.unrolls or cost * chunk / 2 <= _UNROLLED_INSTRUCTIONS / 4

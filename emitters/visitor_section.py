@@ -10,7 +10,7 @@ from cutlass_fuse.emitters.visitor_access import Access
 from cutlass_fuse.emitters.visitor_plan import SectionPlan, VisitorPlan
 from cutlass_fuse.ir.index import Variable
 from cutlass_fuse.ir.nodes import Val
-from cutlass_fuse.ir.program import Epilogue
+from cutlass_fuse.ir.program import Epilogue, Load
 
 
 def plus(text: str, offset: int) -> str:
@@ -37,6 +37,7 @@ class SectionText:
         self.plan = plan
         self.own = own
         self.batch = epilogue.batch
+        self.adjacent_pairs = epilogue.adjacent_pairs
         template, section = plan.template, own.section
         self.axis = "row" if template.swap else "column"  # the one that sections divide
         self.extent = operands.number(f"{self.axis}s", section.column.extent)
@@ -61,7 +62,9 @@ class SectionText:
         return f"overlaps({self._origin(self.axis)}, {length}, {self.extent})"
 
     def _origin(self, axis: str) -> str:
-        return f"tile.{axis}" + (f" - {self.start}" if self.start and axis == self.axis else "")
+        if axis != self.axis:
+            return f"tile.{axis}"
+        return f"tile.{axis}" + " / 2" * self.adjacent_pairs + f" - {self.start}" * bool(self.start)
 
     def write_origin(self, *axes: str) -> None:
         origins = ", ".join(f"first_{axis} = {self._origin(axis)}" for axis in axes)
@@ -73,6 +76,13 @@ class SectionText:
     def scope(self, in_bounds: str = "true", known: Mapping[Variable | Val, str] = {}) -> Scope:
         variables = {self.batch: "tile.batch", self.own.row: "row", self.own.column: "column"}
         return Scope(self.code, self.operands, {**variables, **known}, in_bounds)
+
+    def declare(self, value: Val, extents: str) -> str:
+        """Declares an array of registers, named after the value or after its buffer."""
+        expr = value.definition
+        name = self.code.name(value.label or (expr.buffer.name if isinstance(expr, Load) else None))
+        self.code.line(f"{held_type(value.dtype)} {name}{extents};")
+        return name
 
     def coordinates(self, access: Access) -> str:
         """Those of the box at `row` and `column`."""

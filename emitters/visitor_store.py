@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cutlass_fuse.emitters.code import held_type, stem, stored_type
-from cutlass_fuse.emitters.indices import address_text, conjunction
+from cutlass_fuse.emitters.expressions import Scope
+from cutlass_fuse.emitters.indices import address_text
 from cutlass_fuse.emitters.visitor_access import BLOCK_ROWS, Access, place_in_box
 from cutlass_fuse.emitters.visitor_cells import CellWriter
+from cutlass_fuse.emitters.visitor_chunk import Chunk, Folds, Known
 from cutlass_fuse.emitters.visitor_section import SectionText, plus
-from cutlass_fuse.ir.index import Variable
-from cutlass_fuse.ir.nodes import Val
-from cutlass_fuse.ir.program import Accumulator, Load
 
 
 class StoreWriter:
@@ -22,7 +21,7 @@ class StoreWriter:
         self.plan = section.plan
         self.own = section.own
         self.cells = [CellWriter(section, cells) for cells in self.own.cells]
-        self.known: dict[Variable | Val, str] = {}  # in terms of the element's `h` and `k`
+        self.known: Known = {}
         self.accesses = [*self.own.loads.values(), *(access for _, access in self.own.stores)]
         self.has_scratch = any(cells.rows > 1 for cells in self.own.cells)
 
@@ -83,21 +82,17 @@ class StoreWriter:
         }
         for cells in self.cells:
             cells.begin_block()
+        folds = Folds(self.section, self.known)
         with self._loop("step", plan.steps):
-            self._write_step(addresses)
+            self._write_step(addresses, folds)
         for cells in self.cells:
             cells.end_block()
 
-    def _array(self, value: Val, extents: str) -> str:
-        """Declares the registers for a value, named after it or after its buffer."""
-        expr = value.definition
-        name = self.code.name(value.label or (expr.buffer.name if isinstance(expr, Load) else None))
-        self.code.line(f"{held_type(value.dtype)} {name}{extents};")
-        return name
-
     def _write_rows(self) -> None:
         code, own = self.code, self.own
-        arrays = {value: self._array(value, "[2]") for value in [*own.fetched_rows, *own.rows]}
+        arrays = {
+            value: self.section.declare(value, "[2]") for value in [*own.fetched_rows, *own.rows]
+        }
         with code.unrolled("h", 2):
             for value, offset in own.fetched_rows.items():
                 place = f"{plus('vectors.data', offset)}, block_offset + own_row(h)"
@@ -121,7 +116,7 @@ class StoreWriter:
             self.code.line(f"return {text};")
         return name
 
-    def _write_step(self, addresses: dict[Access, str]) -> None:
+    def _write_step(self, addresses: dict[Access, str], folds: Folds) -> None:
         code, plan, own = self.code, self.plan, self.own
         code.line(f"const int step_column = first_column + {plan.step} * step;")
         if own.boxed_loads or own.boxed_stores or self.has_scratch:
@@ -139,6 +134,7 @@ class StoreWriter:
             code.line(f"const unsigned inputs = tiles.data + group * {share};")
             code.line("tiles.wait_until_full();")
         with self._loop("chunk", plan.step, own.chunk):
+            folds.write(f"{plan.step} * step + chunk")
             self._write_chunk(addresses)
         for cells in self.cells:
             cells.end_step()
@@ -171,7 +167,11 @@ class StoreWriter:
             code.line(
                 f"const Window window{{first_column + offset, {section.columns}, {{{rows}}}}};"
             )
-        self._write_inputs(addresses)
+        for value, access in own.loads.items():
+            name = section.declare(value, f"[2][{count}]")
+            self._write_transfer(access, name, addresses)
+            self.known[value] = f"{name}[h][k]"
+        chunk = Chunk(section, self.known, own.results)
         outputs = []
         for _, access in own.stores:
             outputs.append(code.name(access.buffer.name))
@@ -179,51 +179,12 @@ class StoreWriter:
             code.line(f"{held_type(access.buffer.dtype)} {outputs[-1]}{extents};")
         for cells in self.cells:
             cells.begin_chunk()
-        with code.unrolled("k", count):
-            code.line("const int column = first_column + offset + own_column(k);")
-            # A scalar that was fetched with the rows has no `h` here.
-            known = {key: text for key, text in self.known.items() if key not in own.fetched_rows}
-            texts = section.scope(section.inside("column"), known).compute(own.columns)
-            self.known.update(zip(own.columns, texts, strict=True))
-            with code.unrolled("h", 2):
-                self._write_element(outputs)
+        with chunk.elements() as scope:
+            self._write_element(scope, outputs)
         for (_, access), name in zip(own.stores, outputs, strict=True):
             self._write_transfer(access, name, addresses)
         for cells in self.cells:
             cells.end_chunk()
-
-    def _write_inputs(self, addresses: dict[Access, str]) -> None:
-        code, own = self.code, self.own
-        count = own.chunk // 4
-        for value, access in own.loads.items():
-            name = self._array(value, f"[2][{count}]")
-            self._write_transfer(access, name, addresses)
-            self.known[value] = f"{name}[h][k]"
-        for area, offsets in (
-            ("vectors.data", own.fetched_columns),
-            ("filled", own.filled_columns),
-        ):
-            for value, offset in offsets.items():
-                name = self._array(value, f"[{count}]")
-                code.line(
-                    f"read_columns<{self.section.run}>({name}, {plus(area, offset)}, offset);"
-                )
-                self.known[value] = f"{name}[k]"
-        template = self.plan.template
-        # A pair's second member is half a tile further on: in columns, or with `swap` in blocks.
-        distance = template.accumulator_count // 2 if template.swap else template.tile_n // 4
-        for value in own.variables:
-            if isinstance(expr := value.definition, Accumulator):
-                name = code.name(value.label or "product")
-                first = plus(f"{template.tile_n // 2} * block + offset / 2", expr.half * distance)
-                if own.unrolls:
-                    code.line(f"auto const* {name} = acc + {first};")
-                else:
-                    code.line(f"{held_type(template.accumulator_dtype)} {name}[{2 * count}];")
-                    code.line(
-                        f"pick_accumulators<0, {template.accumulator_count}>({name}, acc, {first});"
-                    )
-                self.known[value] = f"{name}[accumulator_index(h, k)]"
 
     def _write_transfer(self, access: Access, array: str, addresses: dict[Access, str]) -> None:
         """Moves a fragment between `array` and a box, or global memory."""
@@ -241,11 +202,8 @@ class StoreWriter:
             function = f"store_fragment<{element}, {width}, {access.values}, {ragged}>"
         self.code.line(f"{function}({array}, {addresses[access]}, window);")
 
-    def _write_element(self, outputs: list[str]) -> None:
+    def _write_element(self, scope: Scope, outputs: list[str]) -> None:
         code, own, section = self.code, self.own, self.section
-        code.line("const int row = block_row + own_row(h);")
-        inside = conjunction(section.inside("row"), section.inside("column"))
-        scope = section.scope(f"({inside})", self.known)
         scope.compute(own.results)
         for (store, _), name in zip(own.stores, outputs, strict=True):
             places = ["k"] if len(store.values) == 1 else ["2 * k", "2 * k + 1"]
@@ -256,6 +214,7 @@ class StoreWriter:
                 section.operands, store.buffer, store.address, scope.known, writes=True
             )
             for place, value in enumerate(store.values):
-                code.line(f"store_element({plus(address, place)}, {scope.known[value]}, {inside});")
+                arguments = f"{plus(address, place)}, {scope.known[value]}, {scope.in_bounds}"
+                code.line(f"store_element({arguments});")
         for cells in self.cells:
             cells.take(scope.known[cells.cells.partial.value])

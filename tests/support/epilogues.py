@@ -36,6 +36,26 @@ REDUCTIONS = {
 }
 
 
+def run_kernel(device, binary, launch, memory):
+    """`memory` gives each input slot's buffer its contents. Returns them after the launch."""
+    raw = device.raw
+    kernel = SimpleNamespace(binary=binary, launch=launch)
+    plan = SimpleNamespace(kernels=[kernel], outputs=(), target=device.target, compile=lambda: None)
+    starts = {buffer: raw.allocate(buffer.nbytes + buffer.alignment % 16) for buffer in memory}
+    addresses = {buffer: start + buffer.alignment % 16 for buffer, start in starts.items()}
+    try:
+        for buffer, values in memory.items():
+            raw.write(addresses[buffer], values.view(np.uint8))
+        Executable(plan, raw).run([*addresses.values(), 0], 0)
+        return {
+            buffer: raw.read(address, buffer.nbytes).view(buffer.dtype.numpy)
+            for buffer, address in addresses.items()
+        }
+    finally:
+        for start in starts.values():
+            raw.free(start)
+
+
 @dataclass
 class Element:
     """A scalar of the program, and its value at each (batch, row, column)."""
@@ -66,6 +86,17 @@ class Element:
     def sin(self):
         return self.apply(ops.SIN, np.sin)
 
+    def fold(self, kind, columns):
+        """Reduced over each run of `columns`, and repeated along it."""
+        values = np.broadcast_to(self.values, self.bench.shape)
+        results = np.empty(values.shape)
+        for batch, row in np.ndindex(values.shape[:2]):
+            for start in range(0, values.shape[2], columns):
+                run = (batch, row, slice(start, start + columns))
+                results[run] = REDUCTIONS[kind](values[run])[-1]
+        expr = program.TileFold(kind, columns, inputs=(self.scalar,))
+        return Element(self.bench, self.bench.builder.define(expr, self.scalar.dtype), results)
+
     def to(self, dtype):
         dtype = as_dtype(dtype)
         values = self.values.astype(dtype.numpy)
@@ -76,11 +107,14 @@ class Element:
 class Bench:
     """A product of small integers, so that sums are exact and ties are common.
 
-    `n` counts pairs if `paired`. Loads, stores and reductions go to the latest section, which at
+    `n` counts pairs if `paired`; they come from one weight if also `adjacent`.
+    Loads, stores and reductions go to the latest section, which at
     first is all the columns. Each buffer has exactly the size that its address reaches.
     """
 
-    def __init__(self, m, n, batch=1, paired=False, offsets=None, dtype="bf16", seed=0):
+    def __init__(
+        self, m, n, batch=1, paired=False, adjacent=False, offsets=None, dtype="bf16", seed=0
+    ):
         self.random = np.random.default_rng(seed)
         self.builder = IrBuilder()
         self.memory = {}  # the contents before the run, by buffer
@@ -94,16 +128,19 @@ class Bench:
         groups = batch if offsets is None else len(offsets)
         x = self.random.integers(-2, 3, (batch, m, K))
         weights = [self.random.integers(-2, 3, (groups, n, K)) for _ in range(1 + paired)]
+        self.halves = [x @ w.swapaxes(1, 2) for w in weights]
+        self.adjacent = adjacent
+        if adjacent:
+            weights = [np.stack(weights, 2).reshape(groups, 2 * n, K)]
         a, *b = (
             Matrix(Pointer(self.buffer(each, dtype)), K, 1, each[0].size) for each in (x, *weights)
         )
-        self.halves = [x @ w.swapaxes(1, 2) for w in weights]
         table = None
         if offsets is not None:
             group = np.searchsorted(offsets, np.arange(m), side="right")
             self.halves = [half[group, np.arange(m)][None] for half in self.halves]
             table = Pointer(self.buffer(np.array(offsets), "i32"))
-        self.product = Product(GemmCoord(m, n * len(b), K), groups, a, tuple(b), table)
+        self.product = Product(GemmCoord(m, n * (1 + paired), K), groups, a, tuple(b), table)
         self.section(0, n)
 
     def buffer(self, values, dtype, alignment=16):
@@ -211,30 +248,18 @@ class Bench:
 
     def visitor(self, config, target):
         sections = [section for section in self.sections if section.stores or section.partials]
-        epilogue = program.Epilogue(*self.variables[:2], sections)
+        epilogue = program.Epilogue(*self.variables[:2], sections, self.adjacent)
         return emit_visitor(epilogue, template_for(self.product, config, target))
 
     def check(self, device, config, edit=None):
         """Runs the kernel, compares every output in whole, and returns the visitor's text."""
-        target, raw = device.target, device.raw
+        target = device.target
         template = template_for(self.product, config, target)
         source, operands = self.visitor(config, target)
-        self.binary = build_gemm(template, edit(source) if edit else source)
-        launch = gemm_launch(template, self.binary.layout, self.product, config, target, operands)
-        kernel = SimpleNamespace(binary=self.binary, launch=launch)
-        plan = SimpleNamespace(kernels=[kernel], outputs=(), target=target, compile=lambda: None)
-        shifts = [buffer.alignment % 16 for buffer in self.memory]
-        starts = [raw.allocate(b.nbytes + n) for b, n in zip(self.memory, shifts, strict=True)]
-        addresses = [start + shift for start, shift in zip(starts, shifts, strict=True)]
-        try:
-            for address, values in zip(addresses, self.memory.values(), strict=True):
-                raw.write(address, values.view(np.uint8))
-            Executable(plan, raw).run([*addresses, 0], 0)
-            for buffer, expected in self.expected.items():
-                result = raw.read(addresses[buffer.slot], buffer.nbytes).view(buffer.dtype.numpy)
-                kept = ~self.ignored.get(buffer, np.zeros(result.size, bool))
-                assert matches(result[kept], expected[kept])
-        finally:
-            for start in starts:
-                raw.free(start)
+        binary = build_gemm(template, edit(source) if edit else source)
+        launch = gemm_launch(template, binary.layout, self.product, config, target, operands)
+        results = run_kernel(device, binary, launch, self.memory)
+        for buffer, expected in self.expected.items():
+            kept = ~self.ignored.get(buffer, np.zeros(expected.size, bool))
+            assert matches(results[buffer][kept], expected[kept])
         return source

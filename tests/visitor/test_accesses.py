@@ -259,3 +259,13 @@ def test_random_addresses(seed):
         bench.store(random_address(bench, True), value, dtype=store)
     with open_device("sm_80" if config is AMPERE else "sm_90a", seed=seed) as device:
         bench.check(device, config)
+
+
+@pytest.mark.parametrize("config", [COOPERATIVE, AMPERE], ids=str)
+def test_pairs_of_adjacent_columns(config):
+    bench = Bench(70, 200, paired=True, adjacent=True)
+    gated = (bench.acc + bench.load(bench.column)) * bench.other + bench.load(bench.rows())
+    bench.store(bench.rows(), gated)
+    bench.reduce("argmax", bench.other, 1, 64)
+    with open_device("sm_80" if config is AMPERE else "sm_90a") as device:
+        bench.check(device, config)

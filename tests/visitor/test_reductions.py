@@ -92,3 +92,25 @@ def test_a_cell_that_would_straddle_tiles_is_refused(device):
     bench.reduce("sum", bench.acc, 1, 64)
     with pytest.raises(ValueError, match="does not fit"):
         bench.visitor(PINGPONG, device.target)
+
+
+@pytest.mark.parametrize("config", [COOPERATIVE, AMPERE], ids=str)
+def test_folds_are_used_inside_the_tile(config):
+    bench = Bench(70, 200)
+    value = bench.acc * bench.load(bench.row) + bench.load(bench.column) - 100
+    centred = value - value.fold("amax", 128)
+    spread = (centred * centred).fold("sum", 32) * 0.125 + bench.load(bench.row)
+    bench.store(bench.rows(), centred * spread + bench.load(bench.rows()), dtype="f32")
+    bench.reduce("amax", spread, 1, 32)
+    with open_device("sm_80" if config is AMPERE else "sm_90a") as device:
+        bench.check(device, config)
+
+
+def test_folds_of_pairs_in_a_section_with_a_real_loop(device):
+    bench = Bench(70, 150, paired=True, adjacent=True)
+    bench.section(64, 86)
+    value = bench.acc * 0.25 + bench.other
+    for _ in range(50):
+        value = value * 0.5 + bench.other
+    bench.store(bench.rows(), value - value.fold("logsumexp", 64) + value.fold("deviation", 8))
+    assert "pick_accumulators" in bench.check(device, PINGPONG)
