@@ -3,6 +3,7 @@
 The scales, divisors and constants of an `Index` become kernel parameters.
 """
 
+import functools
 from collections.abc import Hashable, Mapping
 
 from cutlass_fuse.dtypes import DType
@@ -58,6 +59,7 @@ class Formula(SimplifyingIrBuilder):
         return f"({self.text(value)})" if enclose else self.text(value)
 
 
+@functools.lru_cache(maxsize=256)
 def conjunction(*conditions: str | bool) -> str:
     """C++ that is true where all the conditions are, some of which are known already."""
     formula = Formula()

@@ -58,6 +58,7 @@ class _Writer:
                 self.code.line("wait_for_stores<0>();")
         headers = ["sockets", "math", "fragments"]
         headers += ["staging"] * self.template.has_tma
+        headers += ["boxes"] * any(section.maps for section in self.sections)
         headers += ["cells"] * any(section.cells or section.runs for section in plan.sections)
         includes = "".join(f'#include "{header}.cuh"\n' for header in headers)
         struct, block = self.operands.finish()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from cutlass_fuse.emitters.indices import Formula
 from cutlass_fuse.ir.index import Index, Term, Variable
+from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.ir.simplify import Swizzle
 from cutlass_fuse.launch import Buffer, Pointer, TensorMap
 
@@ -36,6 +37,17 @@ class Access:
     def column_bytes(self) -> int:
         return self.values * self.buffer.dtype.itemsize
 
+    @functools.cached_property
+    def is_transposed(self) -> bool:
+        """Whether rows are the adjacent ones, in elements that ldmatrix and stmatrix transpose."""
+        scales = [scale for _, scale in self.digits(self.row)]
+        return scales[:1] == [1] and self.values == 1 and self.column_bytes == 2
+
+    def _box(self, columns: int) -> list[tuple[Variable, int]]:
+        """A box's axes and their lengths, the contiguous one first."""
+        axes = [(self.column, columns), (self.row, BLOCK_ROWS)]
+        return axes[::-1] if self.is_transposed else axes
+
     def box_bytes(self, columns: int) -> int:
         return BLOCK_ROWS * columns * self.column_bytes
 
@@ -44,52 +56,54 @@ class Access:
         # Wider pairs than 4 bytes fill whole sectors as they are, with no trading among lanes.
         for width in (8, 4, 2) if self.column_bytes <= 2 else (2,):
             whole = self.column.extent % width == 0 or self.writes
-            if whole and start % width == 0 and self._is_contiguous(width):
+            if whole and start % width == 0 and self._is_contiguous(self.column, width):
                 return width
         return 1
 
     def fits_box(self, columns: int) -> bool:
         """Whether a tensor map, with a dimension for each digit, describes boxes this wide."""
         terms = self.address.terms
+        (inner, length), outer = self._box(columns)
         return (
-            columns * self.column_bytes in _BOX_ROW_BYTES
+            length * self.column_bytes in _BOX_ROW_BYTES
             and 2 * self.column_bytes <= _WIDEST_ACCESS
             and len(terms) <= _MOST_DIMENSIONS
             and all(isinstance(digit.source, Variable) for digit, _ in terms)
             and all(scale * self.buffer.dtype.itemsize < _STRIDE_LIMIT for _, scale in terms)
-            and self._is_contiguous(columns)
-            and self._tiles(self.row, BLOCK_ROWS)
-            and self._tiles(self.column, columns)
+            and self._is_contiguous(inner, length)
+            and self._tiles(inner, length)
+            and self._tiles(*outer)
             # Nothing documents how a store is clipped within 16 bytes.
-            and not (self.writes and self.column.extent * self.column_bytes % _WIDEST_ACCESS)
+            and not (self.writes and inner.extent * self.column_bytes % _WIDEST_ACCESS)
         )
 
     def dimensions(self) -> list[Term]:
-        """The digits in the tensor map's order: the box's columns, its rows, then the rest."""
-        first = [self.digits(self.column)[0], self.digits(self.row)[0]]
+        """The digits in the tensor map's order: the two that a box spans, then the rest."""
+        first = [self.digits(variable)[0] for variable, _ in self._box(0)]
         return first + [term for term in self.address.terms if term not in first]
 
     def tensor_map(self, columns: int) -> TensorMap:
         (inner, _), *outer = self.dimensions()
+        (_, length), (_, lines) = self._box(columns)
         size = self.buffer.dtype.itemsize
         return TensorMap(
             base=Pointer(self.buffer, self.address.constant * size),
             dtype=self.buffer.dtype,
             extents=(inner.extent * self.values, *(digit.extent for digit, _ in outer)),
             strides=tuple(scale * size for _, scale in outer),
-            box=(columns * self.values, BLOCK_ROWS, *[1] * (len(outer) - 1)),
-            swizzle=columns * self.column_bytes,
+            box=(length * self.values, lines, *[1] * (len(outer) - 1)),
+            swizzle=length * self.column_bytes,
         )
 
     def digits(self, variable: Variable) -> list[Term]:
         """The terms of one variable, from the lowest digit up."""
         return [term for term in self.address.terms if term[0].source is variable]
 
-    def _is_contiguous(self, run: int) -> bool:
-        """Whether every `run` columns are adjacent, and aligned to their size or to 16 bytes."""
+    def _is_contiguous(self, variable: Variable, run: int) -> bool:
+        """Whether the variable's runs are adjacent, and aligned to their size or to 16 bytes."""
         size = self.buffer.dtype.itemsize
         alignment = min(run * self.column_bytes, _WIDEST_ACCESS)
-        own = self.digits(self.column)
+        own = self.digits(variable)
         if not own or self.buffer.alignment % alignment or self.address.constant * size % alignment:
             return False
         lowest, scale = own[0]
@@ -97,10 +111,10 @@ class Access:
             return False
         for term in self.address.terms:
             digit, scale = term
-            if digit.source is self.column:
+            if digit.source is variable:
                 varies = digit.divisor % run != 0
             else:
-                varies = isinstance(digit.source, Index) and self.column in digit.source.sources()
+                varies = isinstance(digit.source, Index) and variable in digit.source.sources()
             if term is not own[0] and (varies or scale * size % alignment):
                 return False
         return True
@@ -118,18 +132,24 @@ class Access:
 
 
 @functools.cache
-def place_in_box(columns: int, column_bytes: int) -> str:
+def place_in_box(columns: int, column_bytes: int, is_transposed: bool) -> str:
     """C++ for the byte of a swizzled box at which a thread starts, from its `warp` and `lane`."""
     formula = Formula()
     warp, lane = formula.symbol("warp"), formula.symbol("lane")
-    if column_bytes == 2:  # For ldmatrix and stmatrix, a lane points at 16 bytes of one row.
-        row, byte = formula.mod(lane, 16), formula.mul(formula.div(lane, 16), 16)
+    add, mul, div, mod = formula.add, formula.mul, formula.div, formula.mod
+    # For ldmatrix and stmatrix, a lane points at a 16-byte piece of one of the box's rows.
+    inside: Val | int = 0
+    if is_transposed:
+        row_bytes, first_row = BLOCK_ROWS * column_bytes, mul(div(lane, 16), 8)
+        row, piece = mod(lane, 8), add(mul(warp, 2), mod(div(lane, 8), 2))
     else:
-        row, byte = formula.div(lane, 4), formula.mul(formula.mod(lane, 4), 2 * column_bytes)
-    # TMA permutes the 16-byte pieces of a row by the number of the 128-byte line that it is in.
-    row_bytes = columns * column_bytes
-    line, piece = formula.div(row, 128 // row_bytes), formula.div(byte, 16)
+        row_bytes, first_row = columns * column_bytes, mul(warp, 16)
+        row, piece = mod(lane, 16), div(lane, 16)
+    if column_bytes != 2:  # A lane moves its own pair of columns.
+        pairs = _WIDEST_ACCESS // (2 * column_bytes)  # in a piece
+        row, piece = div(lane, 4), div(mod(lane, 4), pairs)
+        inside = mul(mod(lane, min(4, pairs)), 2 * column_bytes)
+    # TMA permutes the pieces of a row by the number of the 128-byte line that it is in.
+    line = div(row, 128 // row_bytes)
     _, piece = formula.swizzle_2d(Swizzle.XOR, line, piece, row_bytes // 16)
-    start = formula.mul(formula.add(formula.mul(warp, 16), row), row_bytes)
-    inside = 0 if column_bytes in (2, 8) else formula.mod(byte, 16)
-    return formula.text(formula.add(formula.add(start, formula.mul(piece, 16)), inside))
+    return formula.text(add(add(mul(add(first_row, row), row_bytes), mul(piece, 16)), inside))

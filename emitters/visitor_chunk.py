@@ -1,7 +1,7 @@
 """One visit to a chunk: its accumulators and column vectors, and the loops over its elements."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cutlass_fuse.emitters.code import held_type
@@ -19,14 +19,14 @@ Known = dict[Variable | Val, str]  # in terms of the element's `h` and `k`
 class Chunk:
     """Reads what `values` need of the chunk that starts at the tile's column `offset`."""
 
-    def __init__(
-        self, section: SectionText, known: Mapping[Variable | Val, str], values: list[Val]
-    ) -> None:
+    def __init__(self, section: SectionText, known: Known, values: list[Val]) -> None:
         self.section = section
         self.code = section.code
         self.count = section.own.chunk // 4  # a thread's columns
         self.known = dict(known)
-        self.needed = {output for expr in exprs_for(values, known) for output in expr.outputs}
+        self.needed = {
+            output for expr in exprs_for(values, known.keys()) for output in expr.outputs
+        }
         self._read_columns()
         self._read_accumulators()
 

@@ -318,6 +318,8 @@ def _place_boxes(plan: VisitorPlan) -> int:
             fits = allowed and growth * area.copies <= plan.free_bytes
             # A grouped tile starts at any row, so its boxes would straddle the digits of rows.
             fits &= not (template.grouped and any(d.wraps for d, _ in access.digits(access.row)))
+            # A decode tile is too small to repay the host's work on a tensor map.
+            fits &= not (access.is_transposed and template.tile_columns < BLOCK_ROWS)
             access.box_offset = size if fits and access.fits_box(plan.step) else None
             if access.box_offset is not None:
                 size, count = end, count + 1

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 from cutlass_fuse.emitters.code import Code, held_type
 from cutlass_fuse.emitters.expressions import Scope
-from cutlass_fuse.emitters.indices import digit_text
+from cutlass_fuse.emitters.indices import Sources, digit_text
 from cutlass_fuse.emitters.operands import Operands
 from cutlass_fuse.emitters.visitor_access import Access
 from cutlass_fuse.emitters.visitor_plan import SectionPlan, VisitorPlan
-from cutlass_fuse.ir.index import Variable
 from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.ir.program import Epilogue, Load
 
@@ -73,8 +72,12 @@ class SectionText:
     def inside(self, axis: str, position: str | None = None) -> str:
         return f"within({position or axis}, {self.rows if axis == 'row' else self.columns})"
 
-    def scope(self, in_bounds: str = "true", known: Mapping[Variable | Val, str] = {}) -> Scope:
-        variables = {self.batch: "tile.batch", self.own.row: "row", self.own.column: "column"}
+    def scope(self, in_bounds: str = "true", known: Sources = {}) -> Scope:
+        variables: Sources = {
+            self.batch: "tile.batch",
+            self.own.row: "row",
+            self.own.column: "column",
+        }
         return Scope(self.code, self.operands, {**variables, **known}, in_bounds)
 
     def declare(self, value: Val, extents: str) -> str:

@@ -23,6 +23,7 @@ class StoreWriter:
         self.cells = [CellWriter(section, cells) for cells in self.own.cells]
         self.known: Known = {}
         self.accesses = [*self.own.loads.values(), *(access for _, access in self.own.stores)]
+        self.places: dict[str, str] = {}  # the names of this thread's offsets in boxes, by formula
         self.has_scratch = any(cells.rows > 1 for cells in self.own.cells)
 
     def write(self) -> None:
@@ -62,11 +63,16 @@ class StoreWriter:
             ):
                 self.section.write_vector_entries("column", own.filled_columns, "filled")
             code.line("sync_group(group);")
-        widths = {access.column_bytes for access in own.boxed_loads + own.boxed_stores}
-        if widths:
+        if self.section.maps:
             code.line("const unsigned warp = warp_in_group(), lane = lane_index();")
-        for width in sorted(widths):
-            code.line(f"const unsigned place{8 * width} = {place_in_box(plan.step, width)};")
+        for access in self.section.maps:
+            text = self._place_text(access)
+            if text not in self.places:
+                self.places[text] = code.name("place")
+                code.line(f"const unsigned {self.places[text]} = {text};")
+
+    def _place_text(self, access: Access) -> str:
+        return place_in_box(self.plan.step, access.column_bytes, access.is_transposed)
 
     def _write_block(self) -> None:
         code, plan, own = self.code, self.plan, self.own
@@ -191,9 +197,10 @@ class StoreWriter:
         element = stored_type(access.buffer.dtype)
         if access.box_offset is not None:
             function, area = ("write_box", "outputs") if access.writes else ("read_box", "inputs")
-            shape = f"{element}, {self.plan.step}" + ", 2" * (access.values == 2)
-            place = f"{plus(area, access.box_offset)}, place{8 * access.column_bytes}, chunk"
-            self.code.line(f"{function}<{shape}>({array}, {place});")
+            columns = "transposed" if access.is_transposed else self.plan.step
+            shape = f"{element}, {columns}" + ", 2" * (access.values == 2)
+            box, place = plus(area, access.box_offset), self.places[self._place_text(access)]
+            self.code.line(f"{function}<{shape}>({array}, {box}, {place}, chunk);")
             return
         width = min(access.width(self.own.column_start), self.own.chunk // 4)
         function = f"load_fragment<{width}>"
@@ -213,8 +220,8 @@ class StoreWriter:
             address = address_text(
                 section.operands, store.buffer, store.address, scope.known, writes=True
             )
-            for place, value in enumerate(store.values):
-                arguments = f"{plus(address, place)}, {scope.known[value]}, {scope.in_bounds}"
+            for number, value in enumerate(store.values):
+                arguments = f"{plus(address, number)}, {scope.known[value]}, {scope.in_bounds}"
                 code.line(f"store_element({arguments});")
         for cells in self.cells:
             cells.take(scope.known[cells.cells.partial.value])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cutlass_fuse.emitters.visitor_access import place_in_box
 from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.ir.index import ZERO
 from support.configs import AMPERE, COOPERATIVE, PINGPONG, SWAPPED, SWAPPED_PAIRS
@@ -91,12 +92,23 @@ def test_heads_are_stored_by_tma_unless_a_box_would_straddle_sequences(device, s
     assert calls(bench.check(device, PINGPONG)) == ([1, 0, 1, 0] if boxed else [0, 1, 0, 1])
 
 
-@pytest.mark.parametrize("config", [PINGPONG, SWAPPED], ids=str)
+@pytest.mark.parametrize("config", [COOPERATIVE, PINGPONG, SWAPPED], ids=str)
 def test_transposed_operands(device, config):
-    bench = Bench(48, 136)
-    transposed = bench.column * 48 + bench.row
-    bench.store(transposed, bench.acc + bench.load(transposed))
-    assert calls(bench.check(device, config)) == ([1, 0, 1, 0] if config.swap else [0, 1, 0, 1])
+    bench = Bench(72, 137)
+    transposed = bench.column * 72 + bench.row
+    value = bench.acc + bench.load(transposed)
+    bench.store(transposed, value)
+    bench.store(transposed, value, dtype="f32")
+    assert calls(bench.check(device, config)) == ([1, 0, 2, 0] if config.swap else [1, 0, 1, 1])
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_boxes_are_moved_eight_columns_at_a_time(device, is_transposed):
+    bench = Bench(72, 136)
+    address = bench.column * 72 + bench.row if is_transposed else bench.rows()
+    bench.store(address, bench.acc + bench.load(address))
+    bench.reduce("sum", bench.acc, 1, 8)
+    assert calls(bench.check(device, PINGPONG)) == [1, 0, 1, 0]
 
 
 @pytest.mark.parametrize("config", [COOPERATIVE, SWAPPED_PAIRS], ids=str)
@@ -223,6 +235,13 @@ def test_integer_accumulators(device):
     bench.check(device, PINGPONG)
 
 
+@pytest.mark.parametrize("box", [(64, 2, False), (32, 2, False), (16, 2, False), (64, 2, True)])
+def test_each_matrix_of_a_box_lies_in_all_32_banks(box):
+    warp, lane = np.indices((4, 32))
+    places = eval(place_in_box(*box), {"warp": warp, "lane": lane})  # It reads the same in Python.
+    assert (np.sort(places.reshape(-1, 8) % 128) == np.arange(0, 128, 16)).all()
+
+
 def random_address(bench, is_store):
     """The digits of the row and of the column, permuted, padded and, for a load, repeated."""
     pick = bench.random.choice
@@ -230,7 +249,7 @@ def random_address(bench, is_store):
     for index in (bench.batch, bench.row, bench.column):
         factors = [f for f in (8, 16, 24, 32, 64, 128) if f < index.extent]
         digits += divmod(index, int(pick(factors))) if factors and pick(2) else [index]
-    last = [digits.pop()] if pick(4) else []
+    last = [digits.pop(int(pick([-1, -1, -1, -2, -3])))]
     bench.random.shuffle(digits)
     address, stride = ZERO + int(pick([0, 0, 8, 1])), 1
     for digit in last + digits:
