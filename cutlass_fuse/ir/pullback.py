@@ -64,6 +64,10 @@ def pull_back(
         if isinstance(expr, nodes.SliceOp):
             flows.slices[expr.inputs[0]].append((expr, cotangent))
             continue
+        if softmax := _as_softmax(expr):
+            logits, axes = softmax
+            flows.whole[logits].append(_through_softmax(builder, expr.output, axes, cotangent))
+            continue
         wanted = [position for position, value in enumerate(expr.inputs) if value in active]
         for position, flow in _input_cotangents(builder, expr, cotangent, wanted):
             flows.whole[expr.inputs[position]].append(flow)
@@ -138,6 +142,32 @@ def _input_cotangents(
             )
 
 
+def _as_softmax(expr: Expr) -> tuple[Val, tuple[int, ...]] | None:
+    """x and the axes, if this is `exp(x) * reciprocal(sum(exp(x)))`."""
+
+    def operand(value: Val | None, op: ops.Op) -> Val | None:
+        is_match = value is not None and getattr(value.definition, "op", None) is op
+        return value.operands[-1] if value is not None and is_match else None
+
+    total = operand(operand(expr.output, ops.MUL), ops.RECIPROCAL)
+    match total and total.definition:
+        case nodes.BroadcastOp(axes, inputs=(Val(definition=nodes.ReductionOp("sum") as summed),)):
+            logits = operand(expr.inputs[0], ops.EXP)
+            if logits is not None and (summed.axes, summed.inputs) == (axes, expr.inputs[:1]):
+                return logits, axes
+    return None
+
+
+def _through_softmax(
+    builder: IrBuilder, result: Val, axes: tuple[int, ...], cotangent: Cotangent
+) -> Cotangent:
+    """Step by step, the exponentials would have to be saved beside the result."""
+    y = Term(builder, result)
+    mean = builder.broadcast(builder.reduce("sum", _times(builder, cotangent, y), axes), axes)
+    centred = cotangent._replace(value=(Term(builder, cotangent.value) - mean).value)
+    return cotangent._replace(value=_times(builder, centred, y))
+
+
 def _may_enclose(guard: Expr, product: Expr) -> bool:
     """Whether `guard` is an `if` whose condition is settled without the product."""
     is_branch = isinstance(guard, nodes.Pointwise) and guard.op is ops.BRANCH
@@ -184,6 +214,11 @@ def _through_reduction(builder: IrBuilder, expr: nodes.ReductionOp, cotangent: C
     match expr.kind:
         case "sum":
             return builder.expand(gradient.value, x.value.shape)
+        case "amax" | "amin" if expr.first_wins:
+            best = builder.reduce("argmax" if expr.kind == "amax" else "argmin", x.value, expr.axes)
+            shape = [n if axis in expr.axes else 1 for axis, n in enumerate(x.value.shape)]
+            positions = builder.reshape(builder.iota(math.prod(shape)), shape)
+            return gradient.where(restored(best) == positions, 0).value
         case "amax" | "amin":  # Ties share the gradient, as in torch.
             is_best = x == y
             ties = total(Term(builder, builder.cast(is_best.value, x.value.dtype.compute)))

@@ -37,6 +37,10 @@ def choose_saved(
         if isinstance(expr, nodes.MatmulOp):
             fixed.update(base for base in map(_base, expr.inputs[:2]) if base.ndim)
 
+    for expr in exprs_for(gradients, known=made):  # The derivative of `max(dim)` adds an argmax.
+        if isinstance(expr, nodes.ReductionOp) and expr.kind in ("argmax", "argmin"):
+            fixed.add(expr.output)
+
     saved = _cut(gradients, made, fixed, seeds)
     decisions, suspects = _unstable_decisions(gradients, saved, seeds)
     if decisions:

@@ -46,6 +46,7 @@ class Signature:
     structure: TreeSpec
     leaves: tuple[Any, ...]
     wanted: tuple[int, ...]
+    is_recording: bool
     autocast: DType | None
 
     @property
@@ -68,7 +69,13 @@ class Signature:
         args, kwargs = self.structure.unflatten(values)
         # Compiled graphs run with autocast off, so the function carries the state it was called in.
         with torch._C._DisableAutocast():  # type: ignore[attr-defined]
-            return Traced(self._function().bind(args, kwargs), specs, self.wanted)
+            bound = self._function().bind(args, kwargs)
+        if self.is_recording and any(getattr(x, "requires_grad", False) for x in bound.operands):
+            raise FusionError(
+                "the function captures a tensor that requires a gradient, which a graph cannot see",
+                hint="under torch.compile and dispatch modes, pass it as an argument",
+            )
+        return Traced(bound, specs, self.wanted)
 
     def _function(self) -> FusedFunction:
         function = FUNCTIONS[self.handle]

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten
 
 from cutlass_fuse.dtypes import as_dtype
 from cutlass_fuse.errors import FusionError
+from cutlass_fuse.function import FUNCTIONS
 from cutlass_fuse.nn.autograd import refuse_second_derivative
 from cutlass_fuse.nn.extents import example_of, symbolic_extents
 from cutlass_fuse.nn.graph_call import Signature, TensorType, Traced, key_for, look_up, split_shapes
@@ -37,14 +38,9 @@ def call_in_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     device = _device_of(tensors)
     wanted = tuple(slot for slot, tensor in enumerate(tensors) if is_recording([tensor]))
     autocast = dict(autocast_state() or ()).get(device.type)
-    signature = Signature(handle, structure, kinds, wanted, autocast)
+    signature = Signature(handle, structure, kinds, wanted, torch.is_grad_enabled(), autocast)
 
     traced, extents = _trace_symbolically(signature, _sizes_of(tensors), integers, floats)
-    if is_recording(traced.bound.operands):
-        raise FusionError(
-            "the function captures a tensor that requires a gradient, which a graph would not see",
-            hint="under torch.compile and dispatch modes, pass it as an argument",
-        )
     # Drawn in the graph, so that the operator is pure, and may be merged, moved or repeated.
     seeds = [torch.randint(_MAX_SEED, (), device=device) for _ in range(traced.layout.seeds)]
     outputs = forward(key_for(signature, traced.layout), tensors + seeds, integers, floats, extents)
@@ -197,7 +193,8 @@ backward.register_fake(_backward_shapes)
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     key, tensors, integers, floats, extents = inputs
-    layout = look_up(key)[1]
+    signature, layout = look_up(key)
+    ctx.function = FUNCTIONS[signature.handle]  # It must outlive the call.
     values = [*tensors, *output]
     ctx.save_for_backward(*[values[position] for position in layout.saved])
     ctx.mark_non_differentiable(

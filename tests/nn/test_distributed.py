@@ -1,0 +1,80 @@
+"""DDP and FSDP, in two CPU processes. Each runs this file, with its rank and a rendezvous file."""
+
+import copy
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import cutlass_fuse as cf
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = cf.nn.Linear(16, 16, activation="relu")
+        self.gated, self.mlp = cf.nn.GatedMLP(16, 24), cf.nn.MLP(16, 24)
+        self.swapped = cf.nn.fuse_model(nn.Sequential(nn.Linear(16, 16), nn.GELU()), report=None)
+        self.loss = cf.nn.LinearCrossEntropy(16, 300)
+
+    def forward(self, x, target):
+        x = self.linear(x)
+        return self.loss(self.swapped(x + self.mlp(x + self.gated(x))), target)
+
+
+def sharded(model):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for unit in (model.gated, model.mlp.fc1, model.swapped, model.loss, model):
+        fully_shard(unit, mesh=mesh)
+    return model
+
+
+def trained(model, x, target):
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(x, target).backward()
+        optimizer.step()
+    return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+
+
+def worker(rank, rendezvous):
+    dist.init_process_group("gloo", rendezvous, timedelta(seconds=300), 2, rank)
+    torch.manual_seed(0)
+    model, x, target = Model(), torch.randn(12, 16), torch.randint(300, (12,))
+    expected = trained(copy.deepcopy(model), x, target)
+    for wrap in (nn.parallel.DistributedDataParallel, sharded):
+        found = trained(wrap(copy.deepcopy(model)), x[rank::2], target[rank::2])
+        torch.testing.assert_close(found, expected)
+        print(wrap.__name__)
+    dist.destroy_process_group()
+
+
+def test_two_processes_learn_what_one_does(tmp_path):
+    root = str(Path(cf.__file__).parents[1])
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": root}
+    commands = [[sys.executable, __file__, rank, (tmp_path / "store").as_uri()] for rank in "01"]
+    workers = [
+        subprocess.Popen(c, env=environment, stdout=subprocess.PIPE, text=True) for c in commands
+    ]
+    try:
+        for process in workers:
+            assert process.communicate(timeout=400)[0].split() == [
+                "DistributedDataParallel",
+                "sharded",
+            ]
+            assert process.returncode == 0
+    finally:
+        for process in workers:
+            process.kill()
+
+
+if __name__ == "__main__":
+    worker(int(sys.argv[1]), sys.argv[2])
