@@ -4,6 +4,7 @@ The function is generated, and not interpreted from a list, because it runs on e
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
@@ -46,14 +47,27 @@ class Binder:
     def __init__(self) -> None:
         self._objects: dict[str, object] = {}
         self._names: dict[int, str] = {}
+        self._weak: dict[int, tuple[object, weakref.ref[Any]]] = {}
         self._variables: dict[str, str] = {}
         self._statements: dict[str, None] = {}
 
     def refer(self, value: object) -> str:
         """The name under which statements see `value`."""
+        if id(value) in self._weak:
+            found = self.let(f"{self.refer(self._weak[id(value)][1])}()")
+            self.require(f"{found} is not None")
+            return found
         name = self._names.setdefault(id(value), f"c{len(self._names)}")
         self._objects[name] = value
         return name
+
+    def hold_weakly(self, value: object) -> None:
+        """Lets `value` die, if Python allows that. The trace is stale from then on."""
+        if id(value) not in self._weak and type(value).__weakrefoffset__:
+            self._weak[id(value)] = value, weakref.ref(value)
+
+    def holds_weakly(self, value: object) -> bool:
+        return id(value) in self._weak
 
     def let(self, expression: str) -> str:
         """The name of a variable that holds `expression`, evaluated on each call."""

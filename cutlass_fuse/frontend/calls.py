@@ -79,7 +79,7 @@ def _call_method(method: Any, args: Any, kwargs: Any) -> Any:
     owner, function = method.__self__, method.__func__
     if is_torch_module(owner) and function is sys.modules["torch"].nn.Module.__call__:
         return _call_layer(owner, args, kwargs)
-    if isinstance(function, FunctionType) and is_library(function.__globals__.get("__name__")):
+    if is_library(getattr(function, "__module__", None)) and not hasattr(function, "__fused__"):
         return _call_opaque(method, args, kwargs)
     return call(function, owner, *args, **kwargs)
 
@@ -136,7 +136,7 @@ def _call_opaque(function: Any, args: Any, kwargs: Any) -> Any:
     values = [*trees.leaves((args, kwargs))]
     for value in (function, *values):
         if callable(value):  # as for `map(helper, parts)`
-            outside.blind(getattr(value, "__wrapped__", value))
+            outside.blind(value)
     if not any(isinstance(value, Traced) for value in values):
         args, kwargs = trees.map_leaves(concrete, (args, kwargs))
         if isinstance(function, _CACHED):  # What it keeps must be real.

@@ -45,29 +45,41 @@ def _run_in_numpy(op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
     return result.item() if any(weak) else result
 
 
-def _run_in_torch(name: str, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    torch = sys.modules["torch"]
-    tensors = [x for x in trees.leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    device = tensors[0].device if tensors else None
+def is_torch_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
-    def to_torch(value: Any) -> Any:
+
+def in_torch_terms(args: Any, kwargs: dict[str, Any]) -> Any:
+    """The arguments, with NumPy arrays and dtypes of any spelling as torch's."""
+    torch = sys.modules["torch"]
+    device = next((x.device for x in trees.leaves((args, kwargs)) if is_torch_tensor(x)), None)
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, DType):
+            return getattr(torch, value.long_name)
         return torch.as_tensor(value, device=device) if isinstance(value, np.ndarray) else value
 
-    args, kwargs = trees.map_leaves(to_torch, (args, kwargs))
     if kwargs.get("dtype") is not None:
-        kwargs = kwargs | {"dtype": getattr(torch, as_dtype(kwargs["dtype"]).long_name)}
+        kwargs = kwargs | {"dtype": as_dtype(kwargs["dtype"])}
+    return trees.map_leaves(converted, (args, kwargs))
+
+
+def _run_in_torch(name: str, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    torch = sys.modules["torch"]
+    args, kwargs = in_torch_terms(args, kwargs)
     if name == "dropout" and kwargs.get("seed") is not None:
         x, *rest = args
-        options = trees.map_leaves(lambda v: v.item() if torch.is_tensor(v) else v, kwargs)
+        options = trees.map_leaves(lambda v: v.item() if is_torch_tensor(v) else v, kwargs)
         factors = _run_in_numpy(op, (np.ones(x.shape), *rest), options)
-        return torch.where(to_torch(factors != 0), x * float(factors.max(initial=0)), 0)
+        keep = torch.as_tensor(factors != 0, device=x.device)
+        return torch.where(keep, x * float(factors.max(initial=0)), 0)
     if name == "grouped_mm":
         return _grouped_mm(*args, **kwargs)
-    if spellings := torch_spellings(name) or [*filter(None, [getattr(torch.Tensor, name, None)])]:
+    if spellings := torch_spellings(name):
         return spellings[0](*args, **kwargs)
     # An entry of the op table that torch lacks.
-    arrays = trees.map_leaves(lambda x: x.numpy() if torch.is_tensor(x) else x, (args, kwargs))
-    return to_torch(_run_in_numpy(op, *arrays))
+    arrays = trees.map_leaves(lambda x: x.numpy() if is_torch_tensor(x) else x, (args, kwargs))
+    return torch.as_tensor(_run_in_numpy(op, *arrays))
 
 
 def _grouped_mm(mat_a: Any, mat_b: Any, offs: Any = None, out_dtype: Any = None) -> Any:

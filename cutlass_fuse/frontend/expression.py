@@ -6,6 +6,7 @@ the given names, numbers, strings, dtypes and the language's ops.
 
 import ast
 import difflib
+import functools
 import inspect
 import math
 import operator
@@ -15,7 +16,8 @@ from typing import Any
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import library as library
-from cutlass_fuse.frontend.branches import both, choose, either, negate
+from cutlass_fuse.frontend.branches import choose
+from cutlass_fuse.frontend.eager import in_torch_terms, is_torch_tensor
 from cutlass_fuse.frontend.numbers import example_of, is_number
 from cutlass_fuse.frontend.registry import FUNCTIONS, METHODS
 from cutlass_fuse.frontend.values import Traced
@@ -31,7 +33,7 @@ _OPERATORS: Mapping[type, Callable[..., Any]] = {
     ast.Pow: operator.pow, ast.MatMult: operator.matmul,
     ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor,
     ast.LShift: operator.lshift, ast.RShift: operator.rshift,
-    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: negate,
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: lambda x: x == 0,
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
     ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
@@ -43,7 +45,7 @@ _ATTRIBUTES = ("T", "mT", "shape", "ndim", "dtype", "values", "indices")
 
 
 def parse_expression(text: str, names: Sequence[str]) -> Callable[..., Any]:
-    """A function of the arguments `names`, ready for `cf.fuse`.
+    """A function of the arguments `names`, for `cf.fuse` or for real tensors.
 
     Assignments may come before the expression: "g, u = (x @ w.T).chunk(2, -1); silu(g) * u".
     """
@@ -131,11 +133,10 @@ class _Reader:
             case ast.Compare(left, ops, rest) if all(type(op) in _OPERATORS for op in ops):
                 return self._applied(_comparison(ops), left, *rest)
             case ast.BoolOp(op, operands):
-                combine = both if isinstance(op, ast.And) else either
-                return self._applied(lambda *values: _folded(combine, values), *operands)
+                combine = _both if isinstance(op, ast.And) else _either
+                return self._applied(lambda *values: functools.reduce(combine, values), *operands)
             case ast.IfExp(test, body, orelse):
-                select = lambda test, a, b: choose(test, lambda: a, lambda: b)  # noqa: E731
-                return self._applied(select, test, body, orelse)
+                return self._applied(_select, test, body, orelse)
             case ast.Call() if all(keyword.arg for keyword in node.keywords):
                 return self._call(node)
         raise _refused(node)
@@ -162,9 +163,17 @@ class _Reader:
         keywords = [keyword.arg or "" for keyword in node.keywords]
 
         def call(*values: Any) -> Any:
-            return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+            args, kwargs = values[:count], dict(zip(keywords, values[count:], strict=True))
+            if table is METHODS and is_torch_tensor(args[0]):
+                args, kwargs = in_torch_terms(args, kwargs)
+                return getattr(args[0], name)(*args[1:], **kwargs)
+            return function(*args, **kwargs)
 
         return self._applied(call, *arguments, *(keyword.value for keyword in node.keywords))
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "shape")
 
 
 def _refused(node: ast.AST) -> FusionError:
@@ -195,7 +204,7 @@ def _arithmetic(op: ast.AST) -> Callable[..., Any]:
     """The operator on tensors and numbers alone, so that nothing can be repeated or grow huge."""
 
     def apply(*operands: Any) -> Any:
-        if not all(isinstance(operand, Traced) or is_number(operand) for operand in operands):
+        if not all(_is_tensor(operand) or is_number(operand) for operand in operands):
             raise FusionError("operators in an expression take only tensors and numbers")
         numbers = [abs(example_of(x)) for x in operands if isinstance(example_of(x), int)]
         grows = isinstance(op, ast.Pow | ast.LShift) and len(numbers) == 2 and numbers[1] > 64
@@ -208,12 +217,22 @@ def _arithmetic(op: ast.AST) -> Callable[..., Any]:
 
 def _comparison(ops: Sequence[ast.cmpop]) -> Callable[..., Any]:
     def compare(*values: Any) -> Any:
-        return _folded(both, [_arithmetic(op)(*values[i : i + 2]) for i, op in enumerate(ops)])
+        return functools.reduce(
+            _both, [_arithmetic(op)(*values[i : i + 2]) for i, op in enumerate(ops)]
+        )
 
     return compare
 
 
-def _folded(combine: Callable[..., Any], values: Sequence[Any]) -> Any:
-    return (
-        values[0] if len(values) == 1 else combine(values[0], lambda: _folded(combine, values[1:]))
-    )
+def _select(condition: Any, first: Any, second: Any) -> Any:
+    if _is_tensor(condition) and not isinstance(condition, Traced):
+        return FUNCTIONS["where"](condition != 0, first, second)
+    return choose(condition, lambda: first, lambda: second)
+
+
+def _both(first: Any, second: Any) -> Any:
+    return _select(first, second, first)
+
+
+def _either(first: Any, second: Any) -> Any:
+    return _select(first, first, second)

@@ -18,6 +18,7 @@ from cutlass_fuse.frontend.tracer import Operand, Tracer, tracing
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.specs import TensorSpec
 
+_MAX_DEPTH = 32  # attributes in a chain; a property may make new objects without end
 _PLAIN = (int, float, str, bytes, np.generic, range, slice, set, frozenset)
 
 
@@ -54,7 +55,8 @@ class Outside:
             number.label = name
             return number
         entries = trees.children(value)
-        if entries is None:
+        if entries is None:  # A cached trace must not keep a model, and its weights, alive.
+            self._binder.hold_weakly(getattr(value, "__self__", value))
             return self.adopt(value)
         items = [
             self.argument(item, self._item(code, key), (*path, key), f"{name}_{key}")
@@ -101,8 +103,18 @@ class Outside:
                 self.adopt(value.func)
             elif is_torch_module(value) and hasattr(value, "__getitem__"):
                 # Sequential and its kin are read by iteration.
-                for table in ("_modules", "_parameters"):
-                    self._pin(getattr(value, table), f"{self._binder.refer(value)}.{table}")
+                owner = self._binder.refer(value)
+                self._pin(self._read(value, "_parameters"), f"{owner}._parameters")
+                for _, layer, code in self._guard(self._read(value, "_modules"), f"{owner}._modules"):
+                    self._guard(layer, code)
+        return value
+
+    def _read(self, owner: Any, name: str) -> Any:
+        with tracing(None):  # A property runs on real tensors, now and on each call.
+            value = getattr(owner, name)
+        if self._binder.holds_weakly(owner):
+            for leaf in trees.leaves(value):
+                self._binder.hold_weakly(leaf)
         return value
 
     def note_made(self, value: Any) -> None:
@@ -147,8 +159,12 @@ class Outside:
             binder.require(f"{code} == {binder.refer(set(value))}")
         elif isinstance(value, _PLAIN):
             binder.require_same(code, value)
+        elif isinstance(value, MethodType):
+            found = binder.let(code)
+            for part in ("__func__", "__self__"):
+                binder.require(f"{found}.{part} is {binder.refer(getattr(value, part))}")
         elif entries is None:
-            # Each read of a method, or of a device, makes a new one.
+            # Each read of a builtin method, or of a device, makes a new one.
             fresh = hasattr(type(value), "__self__") or type(value).__name__ == "device"
             binder.require(f"{code} {'==' if fresh else 'is'} {binder.refer(value)}")
         else:
@@ -168,8 +184,7 @@ class Outside:
         if not self.owns(owner) or trees.is_container(owner):  # A container's items are watched.
             return getattr(owner, name)
         try:
-            with tracing(None):  # A property runs on real tensors, now and on each call.
-                value = getattr(owner, name)
+            value = self._read(owner, name)
         except AttributeError:
             refer = self._binder.refer
             self._binder.require(f"not hasattr({refer(owner)}, {refer(name)})")
@@ -199,7 +214,8 @@ class Outside:
         self._pin(value, self._binder.refer(value))
 
     def blind_names(self, names: frozenset[str]) -> None:
-        self._blind_names |= names
+        # Any layer that blind code reaches may be called.
+        self._blind_names |= {"forward", *(name for name in names if not name.startswith("__"))}
 
     def _pin(self, value: Any, code: str) -> None:
         """Guards `value` itself, since blind code has not been given a stand-in for it."""
@@ -221,17 +237,20 @@ class Outside:
     def _pin_code(self, value: Any) -> None:
         refer = self._binder.refer
         if isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__")):
-            if "__cf__" not in value.__globals__:
+            if value.__globals__.get("__name__", "").startswith("torch."):  # a layer's method
+                if value.__name__ == "forward":
+                    self.blind_names(names_in(value.__code__).attributes)
+            elif "__cf__" not in value.__globals__:
                 for name in sorted(names_in(value.__code__).read & value.__globals__.keys()):
                     self._pin(value.__globals__[name], self.global_code(value, name))
                 for cell in value.__closure__ or ():
                     self._pin(cell.cell_contents, f"{refer(cell)}.cell_contents")
                 for name in ("__code__", "__defaults__", "__kwdefaults__"):
                     self._pin(getattr(value, name), f"{refer(value)}.{name}")
-                self._blind_names |= names_in(value.__code__).attributes
+                self.blind_names(names_in(value.__code__).attributes)
         elif isinstance(value, type) and not is_library(value.__module__):
-            members = [member for base in value.__mro__ for member in vars(base).items()]
-            for name, member in members:
+            bases = [base for base in value.__mro__ if not base.__module__.startswith("torch.")]
+            for name, member in (member for base in bases for member in vars(base).items()):
                 if isinstance(member, property):
                     self.blind(member.fget)
                 elif name.startswith("__") and isinstance(member, FunctionType):
@@ -241,8 +260,10 @@ class Outside:
             self.blind(getattr(value, inner))
         elif is_torch_module(value):
             self._blind_names.add("forward")
-        elif callable(value) and self.owns(value):
-            self._blind_names |= {"__call__", "__wrapped__"}
+        elif hasattr(value, "__wrapped__"):
+            self.blind(value.__wrapped__)
+        elif callable(value) and not is_library(type(value).__module__):
+            self._blind_names.add("__call__")
 
     def global_code(self, function: FunctionType, name: str) -> str:
         return f"{self._binder.refer(function.__globals__)}[{name!r}]"
@@ -255,16 +276,24 @@ class Outside:
                 hint="write it out of place, as in `a = a * 2`",
             )
         done: set[tuple[int, str]] = set()
-        while self._blind_names:
-            owners = [
-                x for x in self._objects.values() if self.owns(x) and not trees.is_container(x)
-            ]
+        for _ in range(_MAX_DEPTH if self._blind_names else 0):
             names = sorted(self._blind_names)
+            owners = [x for x in self._objects.values() if self.owns(x) and _holds_settings(x)]
             pending = [(x, name) for x in owners for name in names if (id(x), name) not in done]
-            if not pending:
-                return
             for owner, name in pending:
                 done.add((id(owner), name))
-                with tracing(None):
-                    if hasattr(owner, name):
-                        self._pin(getattr(owner, name), self._attribute(owner, name))
+                try:
+                    value = self._read(owner, name)
+                except Exception:  # Blind code may never have asked for it.
+                    continue
+                self._pin(value, self._attribute(owner, name))
+        for owner in filter(_holds_settings, self._objects.values() if done else ()):
+            if self.owns(owner) and hasattr(owner, "__dict__"):  # It may gain an attribute.
+                refer = self._binder.refer
+                missing = self._blind_names - vars(owner).keys()
+                self._binder.require(f"{refer(owner)}.__dict__.keys().isdisjoint({refer(missing)})")
+
+
+def _holds_settings(value: Any) -> bool:
+    plain = isinstance(value, ModuleType | type) or type(value).__name__.endswith("Namespace")
+    return plain or not is_library(type(value).__module__)

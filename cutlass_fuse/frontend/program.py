@@ -91,7 +91,7 @@ def trace(
             if isinstance(error, TypeError) and failing_location(error) is None:
                 raise  # The call does not fit the function's signature.
             raise _explained(error, tracer) from error
-    return Trace(
+    finished = Trace(
         fusion,
         tuple(operand.source for operand in operands),
         tracer.specialised,
@@ -99,6 +99,10 @@ def trace(
         result,
         [operand.example for operand in operands],
     )
+    vars(
+        tracer
+    ).clear()  # It is in cycles, which would keep the caller's tensors alive for a while.
+    return finished
 
 
 def _parameter_names(function: Any, count: int) -> list[str]:
@@ -151,6 +155,8 @@ def _rebuilder(tree: Any, outputs: list[Val]) -> Rebuild:
 
 def _live_part(tracer: Tracer, outputs: list[Val]) -> tuple[Fusion, list[Operand]]:
     used = {*outputs, *(value for expr in exprs_for(outputs) for value in expr.inputs)}
+    if any(value.numel == 0 for value in tracer.operands):
+        used.update(tracer.operands)  # Ops on nothing fold away, but gradients of zero are due.
     inputs = [value for value in tracer.builder.fusion.inputs if value in used]
     if any(value not in tracer.operands for value in inputs):
         raise FusionError(

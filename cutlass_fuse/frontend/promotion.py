@@ -66,7 +66,6 @@ def describe_type(value: object) -> str:
 
 
 def dtype_named(dtype: object, default: DType | None = None) -> DType:
-    """A `dtype` argument, which in torch may also be `float`, `int` or `bool`."""
     return default if dtype is None and default is not None else as_dtype(dtype)
 
 

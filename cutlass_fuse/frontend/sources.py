@@ -32,6 +32,7 @@ def _rewritten(code: CodeType, filename: str) -> CodeType | None:
     for node in candidates:
         if getattr(node, "name", "<lambda>") == code.co_name:
             node = copy.deepcopy(node)
+            _mangle(node, code.co_qualname)
             if from_pytest or fingerprint(_compile(node, code)) == marks:
                 return _compile(rewrite(node), code)
     return None
@@ -51,6 +52,14 @@ def _definitions(text: str) -> dict[int, list[Definition]]:
             first = [*getattr(node, "decorator_list", ()), node][0]
             found.setdefault(first.lineno, []).append(node)
     return found
+
+
+def _mangle(function: Definition, qualified_name: str) -> None:
+    """Spells a method's private attributes as its class does: `self.__x` is `self._Layer__x`."""
+    owner = qualified_name.split(".")[-2:-1]
+    for node in ast.walk(function) if owner not in ([], ["<locals>"]) else ():
+        if isinstance(node, ast.Attribute) and node.attr[:2] == "__" != node.attr[-2:]:
+            node.attr = f"_{owner[0].lstrip('_')}{node.attr}"
 
 
 def _compile(node: Definition, original: CodeType) -> CodeType:

@@ -104,8 +104,8 @@ class Tracer:
         self.serial += 1
         self.scopes.append(Scope(mask, is_loop, self.serial))
 
-    def check_size(self) -> None:
-        if len(self.builder.fusion.exprs) > MAX_OPS or self.calls > 5 * MAX_OPS:
+    def check_size(self, adding: int = 0) -> None:
+        if len(self.builder.fusion.exprs) + adding > MAX_OPS or self.calls > 5 * MAX_OPS:
             raise FusionError(
                 f"the program has more than {MAX_OPS} operations",
                 hint="fuse smaller functions, or write a long loop with `cf.range`",

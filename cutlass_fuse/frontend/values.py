@@ -143,7 +143,7 @@ class Traced:
         return self.detach()
 
     def __getattr__(self, name: str) -> Any:
-        return functools.partial(find_method(name), self)
+        return functools.partial(_call_method, name, find_method(name), self)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -199,6 +199,14 @@ class Traced:
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = _operator
         __truediv__ = __rtruediv__ = __pow__ = __and__ = __or__ = __getitem__ = _operator
         __lt__ = __le__ = __gt__ = __ge__ = _operator
+
+
+def _call_method(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if "axis" in kwargs and not current().speaks_torch:  # `x.max(axis=1)` on a NumPy array
+        from cutlass_fuse.frontend.numpy_calls import RENAMED
+
+        method = RENAMED.get(name, method)
+    return method(*args, **kwargs)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:

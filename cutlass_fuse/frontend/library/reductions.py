@@ -31,7 +31,9 @@ def _count(input: Traced, dim: Any) -> int:
     return Size(math.prod(input.extents[axis] for axis in _axes(input, dim)))
 
 
-def _reduce(kind: nodes.Reduction, input: Traced, dim: Any, keepdim: bool) -> Traced:
+def _reduce(
+    kind: nodes.Reduction, input: Traced, dim: Any, keepdim: bool, first_wins: bool = False
+) -> Traced:
     builder, axes = current().builder, _axes(input, dim)
     if not isinstance(keepdim, bool):
         raise FusionError("`keepdim` must be True or False", "give several dims as a tuple")
@@ -42,7 +44,7 @@ def _reduce(kind: nodes.Reduction, input: Traced, dim: Any, keepdim: bool) -> Tr
     if input.ndim == 0:
         result = Traced(builder.reduce(kind, builder.broadcast(value, [0]), [0]))
     else:
-        value = builder.reduce(kind, value, axes)
+        value = builder.reduce(kind, value, axes, first_wins=first_wins)
         result = Traced(builder.broadcast(value, axes) if keepdim else value)
     return Traced(truth(result)) if is_bool and kind in ("amax", "amin") else result
 
@@ -120,19 +122,20 @@ def argmin(input: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
     return _reduce("argmin", input, None if dim is None else integer(dim), keepdim)
 
 
-def _register_extreme(name: str, pairwise: ops.Op, best: Any, position: Any) -> None:
+def _register_extreme(name: str, pairwise: ops.Op, kind: nodes.Reduction, position: Any) -> None:
     def extreme(input: Traced, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
         if isinstance(dim, Traced) or other is not None:
             return apply(pairwise, input, dim if other is None else other)
         if dim is None:
-            return best(input, (), keepdim)
-        return Extremes(best(input, dim, keepdim), position(input, dim, keepdim))
+            return _reduce(kind, input, (), keepdim)
+        values = _reduce(kind, input, dim, keepdim, first_wins=True)
+        return Extremes(values, position(input, dim, keepdim))
 
     operation(name)(extreme)
 
 
-_register_extreme("max", ops.MAXIMUM, amax, argmax)
-_register_extreme("min", ops.MINIMUM, amin, argmin)
+_register_extreme("max", ops.MAXIMUM, "amax", argmax)
+_register_extreme("min", ops.MINIMUM, "amin", argmin)
 
 
 @operation()

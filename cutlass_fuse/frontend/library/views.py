@@ -140,7 +140,7 @@ def movedim(input: Traced, source: Any, destination: Any) -> Traced:
     return permute(input, order)
 
 
-@operation("broadcast_to", "expand")
+@operation(function=False)
 def expand(input: Traced, *sizes: Any, size: Any = None) -> Traced:
     wanted = integers(sizes if size is None else size)
     old = (-1,) * (len(wanted) - input.ndim) + input.extents
@@ -151,6 +151,11 @@ def expand(input: Traced, *sizes: Any, size: Any = None) -> Traced:
             f"cannot expand {input.extents} to {wanted}", hint="only axes of size 1 can grow"
         )
     return input.viewed_as(current().builder.expand(input.value, shape))
+
+
+@operation()
+def broadcast_to(input: Traced, *sizes: Any, size: Any = None) -> Traced:
+    return expand(input, *sizes, size=size)
 
 
 @operation(function=False)
@@ -197,6 +202,7 @@ def split(
     wanted = split_size if split_size_or_sections is None else split_size_or_sections
     sizes = integers(wanted)
     if not isinstance(wanted, Sequence) and sizes[0] > 0:
+        _count(-(-extent // sizes[0]) or 1)
         sizes = tuple(min(sizes[0], extent - start) for start in range(0, extent or 1, sizes[0]))
     if sum(sizes) != extent or min(sizes) < 0:
         raise FusionError(
@@ -207,16 +213,14 @@ def split(
 
 
 def _cut(input: Traced, axis: int, bounds: Sequence[int]) -> tuple[Traced, ...]:
-    parts = []
-    for start, stop in itertools.pairwise(bounds):
-        parts.append(sliced(input, axis, start, stop))
-        current().check_size()
-    return tuple(parts)
+    current().check_size(adding=len(bounds))
+    return tuple(sliced(input, axis, start, stop) for start, stop in itertools.pairwise(bounds))
 
 
 def _count(parts: Any) -> int:
     if integer(parts) < 1:
         raise FusionError(f"cannot cut a tensor into {parts} parts")
+    current().check_size(adding=integer(parts))
     return integer(parts)
 
 
@@ -287,7 +291,17 @@ def repeat_interleave(input: Traced, repeats: Any, dim: Any = None) -> Traced:
     return _repeated(input, axis_of(dim, input.ndim), integer(repeats), inner=True)
 
 
-@operation("tile", "repeat")
+@operation(function=False)
+def repeat(input: Traced, *repeats: Any) -> Traced:
+    if len(integers(repeats)) < input.ndim:
+        raise FusionError(
+            f"`repeat` needs a count for each axis of {input.extents}",
+            hint="NumPy's `repeat` is `repeat_interleave` here",
+        )
+    return tile(input, *repeats)
+
+
+@operation()
 def tile(input: Traced, *repeats: Any, dims: Any = None) -> Traced:
     counts = integers(repeats if dims is None else dims)
     result = Traced(current().builder.broadcast(input.value, range(len(counts) - input.ndim)))
