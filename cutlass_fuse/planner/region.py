@@ -7,6 +7,7 @@ own loop variables. An op fuses when its inputs meet at the same positions, and 
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from cutlass_fuse.ir.index import Index, Role, Variable
 from cutlass_fuse.ir.nodes import Expr, Val
 from cutlass_fuse.planner.cells import Share, Unfit, share_out
 from cutlass_fuse.planner.graph import Graph
+from cutlass_fuse.planner.reductions import field_dtypes
 from cutlass_fuse.planner.tile_folds import Folded, as_folded, folds_behind, is_used_outside
 from cutlass_fuse.planner.tile_needs import TileNeeds
 from cutlass_fuse.planner.views import Element, Place, broadcast_place, result_place, with_axis
@@ -28,6 +30,7 @@ Piece = tuple[int, Place]  # the number of a section, and positions in terms of 
 Pieces = dict[Piece, Element | int | None]
 
 MOST_SECTIONS = 8  # Each has a copy of the epilogue's code.
+_MOST_FIELDS = 16  # in one section; each takes registers, or shared memory
 _MOST_PIECES = 4 * MOST_SECTIONS
 
 
@@ -75,6 +78,7 @@ class Region:
         self._planned = planned
         self._reads_tiles: set[Val] = set()
         self._fold_columns = 0
+        self._fields: Counter[int] = Counter()  # of partial results, by section
 
         self.halves = 2 if partition.distance or partition.partner else 1
         self.batch = Variable(Role.BATCH, product.batch if product.offsets is None else 1)
@@ -222,6 +226,15 @@ class Region:
         if isinstance(found, Unfit):
             self.wishes.batch_runs.update(dict.fromkeys(found.batch_runs))
             return found.reason
+        counts = self._fields + Counter(
+            share.section
+            for shares in found
+            for share in shares
+            for _ in field_dtypes(expr.kind, expr.output.dtype)
+        )
+        if max(counts.values()) > _MOST_FIELDS:
+            return "the epilogue has no room for more reductions"
+        self._fields = counts
         self.reductions[expr.output] = found
         if self.partition.folds and expr.inputs[0] not in self._reads_tiles:
             for shares in found:

@@ -136,10 +136,6 @@ class Scheduler:
 
     def _has_config(self, product: Product, needs: TileNeeds) -> bool:
         """Decode keeps its swapped tiles: what they cannot fuse is small."""
-        import os
-
-        if not os.environ.get("CUTFUSE_NEW"):
-            return False
         options = self.options
         if options.config is not None:
             return needs.allows(options.config)

@@ -163,3 +163,13 @@ def test_temporaries_share_the_workspace():
 
     x, w = cf.TensorSpec((4096, 512), "bf16"), cf.TensorSpec((512, 512), "bf16")
     assert cf.fuse(deep).plan(x, w).workspace_bytes == 2 * x.nbytes
+
+
+@pytest.mark.parametrize("kind", ["sum", "var"])
+def test_more_reductions_than_an_epilogue_has_room_for(device, kind):
+    def moments(x, w):
+        y = x @ w.T
+        return [getattr((y + shift).abs(), kind)(0) for shift in range(18)]
+
+    plan = check(device, moments, *operands(70, 72), config=PINGPONG)
+    assert "no room for more reductions" in str(plan)
