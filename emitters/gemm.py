@@ -38,6 +38,10 @@ def _switches(**switches: bool) -> list[str]:
     return [f"#define CUTFUSE_{name} {int(value)}" for name, value in switches.items()]
 
 
+def _includes(*names: str) -> list[str]:
+    return [f'#include "{name}.cuh"' for name in names]
+
+
 def _namespace(aliases: dict[str, str], constants: dict[str, int]) -> list[str]:
     return [
         "namespace cutfuse_gemm {",
@@ -77,7 +81,7 @@ def _headers(template: GemmTemplate) -> list[str]:
     return ["hopper_sources", f"tiles_{tiles}", *scheduler, "hopper_mainloop", "hopper_kernel"]
 
 
-def _instantiation(template: GemmTemplate) -> list[str]:
+def _instantiation(template: GemmTemplate, *preludes: str) -> list[str]:
     aliases = {
         "ElementA": _ELEMENTS[template.dtype_a][0],
         "ElementB": _ELEMENTS[template.dtype_b][0],
@@ -110,11 +114,11 @@ def _instantiation(template: GemmTemplate) -> list[str]:
     }
     return [
         *lines,
-        '#include "gemm_prelude.cuh"',
+        *_includes("gemm_prelude", *preludes),
         "",
         *_namespace(aliases, constants),
         "",
-        *(f'#include "{name}.cuh"' for name in _headers(template)),
+        *_includes(*_headers(template)),
     ]
 
 
@@ -128,7 +132,7 @@ def gemm_source(template: GemmTemplate, visitor_source: str) -> str:
         '#include "sockets.cuh"',
         visitor_source,
         *_socket_constants(template),
-        *_instantiation(template),
+        *_instantiation(template, "gemm_standalone"),
     )
 
 

@@ -4,6 +4,7 @@ It imports nothing of the package, so that a process started for it is quick.
 """
 
 import json
+import signal
 import sys
 
 from cuda.bindings import nvrtc
@@ -37,4 +38,5 @@ def compile_program(source: str, options: list[str], headers: dict[str, str]) ->
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for NVRTC.
     json.dump(compile_program(*json.load(sys.stdin)), sys.stdout)

@@ -70,10 +70,14 @@ def executable(name: str) -> str:
     return str(path)
 
 
+def _virtual(arch: str) -> str:
+    return arch.replace("sm_", "compute_")
+
+
 def nvcc_flags(arch: str) -> list[str]:
     """What nvcc needs to build a kernel's source."""
     return [
-        f"-arch={arch}",
+        f"-gencode=arch={_virtual(arch)},code={arch}",
         "-std=c++17",
         "--expt-relaxed-constexpr",
         "-DNDEBUG",
@@ -88,7 +92,7 @@ def compile_to_ptx(source: str, arch: str, *, has_cutlass: bool = False) -> str:
     compiles of CUTLASS each get a process.
     """
     options = [
-        f"-arch={arch.replace('sm_', 'compute_')}",
+        f"-arch={_virtual(arch)}",
         *NVRTC_FLAGS,
         *(f"-I{directory}" for directory in include_directories()),
     ]

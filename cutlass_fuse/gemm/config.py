@@ -37,7 +37,7 @@ class TileConfig:
     cluster: tuple[int, int] = (1, 1)
     stages: int | None = None  # None: as many as leave the epilogue its usual room
     swizzle: int = 8  # at most this many rows of clusters are walked together, to share L2
-    raster: Raster = "auto"  # the tile axis along which they are walked
+    raster: Raster = "auto"  # the tile axis of that walk; dense Hopper launches only
     swap: bool = False
     split_k: int = 1
     split: Split = "serial"
@@ -53,7 +53,7 @@ class TileConfig:
             if getattr(self, name) not in choices:
                 listed = ", ".join(map(repr, choices))
                 raise FusionError(f"{name} must be one of {listed}, not {getattr(self, name)!r}")
-        for name in ("m", "n", "split_k"):
+        for name in ("m", "n", "split_k", *(() if self.stages is None else ("stages",))):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 1:
                 raise FusionError(f"{name} must be a positive integer, not {value!r}")

@@ -18,6 +18,7 @@ from cutlass_fuse.gemm.tiling import MAX_TILES, k_tiles, slices, tile_counts
 _FAMILIES = ((DType.bf16,), (DType.f16,), (DType.f32,), FP8, (DType.i8, DType.u8))
 # Coordinates are 32-bit and signed, and must hold the padding of the last tiles too.
 MAX_EXTENT = 2**31 - 2**16
+_GROUPS_ALONG_K = "a group may start at any row, so the rows must be contiguous along K"
 
 
 def multiplies(dtype_a: DType, dtype_b: DType, target: Target) -> bool:
@@ -33,9 +34,12 @@ def _span(matrix: Matrix, extent: int, k: int) -> int:
     return (runs - 1) * matrix.run_stride + (run - 1) * matrix.stride + (k - 1) * matrix.k_stride
 
 
-def accepts(matrix: Matrix, extent: int, k: int, batch: int, target: Target) -> str | None:
+def accepts(
+    matrix: Matrix, extent: int, k: int, batch: int, target: Target, *, in_groups: bool = False
+) -> str | None:
     """Why an operand of `extent` by `k` cannot be read in place.
 
+    `in_groups` marks the A of a grouped product.
     TMA and cp.async both move aligned 16-byte vectors, so the rules hardly differ between targets.
     """
     itemsize = matrix.base.buffer.dtype.itemsize
@@ -44,6 +48,8 @@ def accepts(matrix: Matrix, extent: int, k: int, batch: int, target: Target) -> 
     k_major, matrix = is_k_major(matrix, k), simplified(matrix, extent)
     if k_major:
         strides = [matrix.stride] if extent > 1 else []
+    elif in_groups:
+        return _GROUPS_ALONG_K
     elif matrix.stride != 1 and extent > 1:
         return "neither of its axes is contiguous"
     elif itemsize != 2:
@@ -135,6 +141,8 @@ def template_refusal(template: GemmTemplate, target: Target) -> str | None:
         return "one thread would not hold both members of a pair"
     if template.grouped and template.swap:
         return "a grouped product cannot be swapped"
+    if template.grouped and not template.a_k_major:
+        return _GROUPS_ALONG_K
     return (_hopper_refusal if template.has_tma else _multistage_refusal)(template, target)
 
 

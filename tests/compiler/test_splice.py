@@ -3,12 +3,14 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cutlass_fuse as cf
+from cutlass_fuse import compiler
 from cutlass_fuse.compiler import build, build_gemm, toolchain
 from cutlass_fuse.compiler.ptx import Module
 from cutlass_fuse.emitters.gemm import socketed_source
@@ -110,23 +112,28 @@ def test_one_piece_gives_the_same_bits(config, arch, monkeypatch):
 
 @pytest.mark.parametrize(("config", "arch"), SHARED_CONFIGS)
 def test_nvcc_builds_the_source_to_the_same_bits(config, arch, monkeypatch, tmp_path):
-    def through_nvcc(source, arch, has_cutlass):
-        (tmp_path / "kernel.cu").write_text(source)
-        command = [toolchain.executable("nvcc"), *toolchain.nvcc_flags(arch), "-ptx", "kernel.cu"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return (tmp_path / "kernel.ptx").read_text()
-
+    """The parameters are packed for NVRTC's layout, so this holds the two layouts together too."""
     arguments = layer_arguments()
     with open_device(arch) as device:
         spliced = device.run(cf.fuse(layer).with_config(config), *arguments)
-    monkeypatch.setenv("CUTFUSE_ONE_PIECE", "1")
-    monkeypatch.setenv("CUTFUSE_CACHE_DIR", str(tmp_path))
+        kernel = device.launches[0]
+
+    (tmp_path / "kernel.cu").write_text(kernel.source)
+    command = [
+        toolchain.executable("nvcc"),
+        *toolchain.nvcc_flags(arch),
+        "-c",
+        "-keep",
+        "kernel.cu",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (ptx,), (cubin,) = tmp_path.glob("*.ptx"), tmp_path.glob("*.cubin")
+    binary = replace(kernel.binary, ptx=ptx.read_text(), cubin=cubin.read_bytes())
+
+    monkeypatch.setattr(compiler, "build_gemm", lambda *_: binary)
     with open_device(arch) as device:
-        function = cf.fuse(layer).with_config(config)
-        with monkeypatch.context() as patch:
-            patch.setattr(toolchain, "compile_to_ptx", through_nvcc)
-            assert device.plan(function, *arguments).gemms[0].cubin
-        assert (tmp_path / "kernel.ptx").exists()
-        for ours, whole in zip(spliced, device.run(function, *arguments), strict=True):
-            assert_array_equal(ours, whole)
+        results = device.run(cf.fuse(layer).with_config(config), *arguments)
+        assert device.launches[0].binary is binary
+    for ours, whole in zip(spliced, results, strict=True):
+        assert_array_equal(ours, whole)

@@ -111,6 +111,11 @@ def test_operands_read_in_place(operand, extent, reason):
     assert found is None if reason is None else reason in found
 
 
+def test_groups_start_at_any_row_so_their_rows_run_along_k():
+    assert accepts(matrix(24, 1), 40, 17, 1, H100, in_groups=True) is None
+    assert "any row" in accepts(matrix(1, 40), 40, 17, 1, H100, in_groups=True)
+
+
 def test_cp_async_offsets_have_a_reach():
     assert accepts(matrix(2**31, 1), 16, 64, 1, A100) is None
     assert "64 GiB" in accepts(matrix(2**31, 1), 17, 64, 1, A100)

@@ -131,7 +131,7 @@ def fused(case, m):
 
 def check(case, m, n, k, config=None):
     function, scale = fused(case, m)
-    sizes = [(m, n, k), (24, 32, 48)] if case.mode == "array" else [(m, n, k)]
+    sizes = [(m, n, k), (264, 288, 48)] if case.mode == "array" else [(m, n, k)]
     items = [problem(case, *size) for size in sizes]
     *arguments, _ = map(list, zip(*items, strict=True)) if len(items) > 1 else items[0]
     with open_device(case.arch, mode="shuffled") as device:
