@@ -5,12 +5,12 @@ Names load on first use, so importing this package costs nothing, and never impo
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 if _TYPE_CHECKING:
     from cutlass_fuse.dtypes import DType as DType
     from cutlass_fuse.errors import CompileError as CompileError
     from cutlass_fuse.errors import FusionError as FusionError
-    from cutlass_fuse.frontend.functional import *  # noqa: F403
     from cutlass_fuse.function import FusedFunction as FusedFunction
     from cutlass_fuse.function import fuse as fuse
     from cutlass_fuse.gemm.config import TileConfig as TileConfig
@@ -55,11 +55,10 @@ def _load(name: str) -> object:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-if not _TYPE_CHECKING:  # A type checker that saw these would accept any name at all.
+def __getattr__(name: str) -> _Any:
+    value = globals()[name] = _load(name)
+    return value
 
-    def __getattr__(name):
-        value = globals()[name] = _load(name)
-        return value
 
-    def __dir__():
-        return sorted({*globals(), *_PACKAGES, *_load("__all__")})
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_PACKAGES, *__getattr__("__all__")})

@@ -93,7 +93,7 @@ class FusedFunction:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         """The runner and operands of a call. Arguments may be `TensorSpec`s."""
-        autocast = _torch_adapter().autocast_state() if "torch" in sys.modules else None
+        autocast = _torch_adapter().autocast_state() if sys.modules.get("torch") else None
         try:
             return self._binder.bind(args, kwargs, autocast)
         except NotPlainError:

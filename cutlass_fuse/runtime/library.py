@@ -85,7 +85,7 @@ class Library(ABC):
 
     def draw_seeds(self, count: int, like: Array) -> Sequence[Array | int]:
         """Dropout seeds, from torch's CPU generator, or NumPy's in a process without torch."""
-        if "torch" not in sys.modules:
+        if sys.modules.get("torch") is None:
             return [int(seed) for seed in np.random.randint(SEED_LIMIT, size=count, dtype=np.int64)]
         from cutlass_fuse.runtime.torch_adapter import random_seeds
 

@@ -81,6 +81,17 @@ def test_what_a_plan_depends_on_is_in_the_warm_key(gpus):
         scaled(gone, 2.0)
 
 
+def test_a_warm_call_follows_captured_tensors_and_constants(gpus):
+    state = {"weight": gpus.tensor(VECTOR), "gain": 2.0}
+    function = cf.fuse(lambda x: x * state["weight"] * state["gain"])
+    x = gpus.tensor(VECTOR)
+    assert matches(function(x), exact(VECTOR) ** 2 * 2)
+    state["weight"] = gpus.tensor(-VECTOR)
+    assert matches(function(x), exact(VECTOR) ** 2 * -2)
+    state["gain"] = 3.0
+    assert matches(function(x), exact(VECTOR) ** 2 * -3)
+
+
 def test_overlap_is_judged_anew_on_each_warm_call(gpus):
     x, w, r, out = map(gpus.tensor, (X, W, R, R))
     for target in (out, r, x):
