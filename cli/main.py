@@ -114,7 +114,9 @@ def profile(
     outputs: Sequence[Path],
     report: Path | None,
 ) -> int:
-    """Find the best tile config: measured on a GPU, estimated without one.
+    """Find the best tile config.
+
+    Times are measured on a GPU, and estimated without one.
 
     TARGET is a built-in (see `cutfuse list`), an expression, or file.py:function.
 
@@ -287,7 +289,10 @@ def doctor() -> int:
 
 @cutfuse.group()
 def cache() -> None:
-    """Look at or empty the compile cache, which CUTFUSE_CACHE_DIR moves."""
+    """Look at or empty the compile cache.
+
+    CUTFUSE_CACHE_DIR moves it.
+    """
 
 
 @cache.command()
@@ -322,7 +327,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except click.ClickException as error:
         message, status = printable(error.format_message()), 2
     except FusionError as error:
-        place = f"{error.location}: " if error.location else ""
+        # An expression has no line of the user's, so its errors point into the parser.
+        is_users = error.location and not error.location.filename.startswith(cf.__path__[0])
+        place = f"{error.location}: " if is_users else ""
         hint = f"; {error.hint}" if error.hint else ""
         message, status = printable(place + error.message + hint), 2
     except OSError as error:

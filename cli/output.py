@@ -62,7 +62,8 @@ def speedups(result: Result, names: Sequence[str]) -> list[float | None]:
 
 def details(run: Run, result: Result) -> str:
     """One workload, with its candidates and rivals."""
-    lines = [printable(f"{result.name}: {result.operands}")]
+    repeats = result.operands in result.name
+    lines = [printable(result.name if repeats else f"{result.name}: {result.operands}")]
     several = any(candidate.gemm for candidate in result.candidates)
     rows = [["", "config", "time", "registers", "spills", "instructions", "status"]]
     for candidate in ranked(result):

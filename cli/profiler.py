@@ -91,7 +91,7 @@ class Profiler:
     def start(self) -> Run:
         """A run with no results yet."""
         gpu, target = self.device, self.target
-        name = gpu and gpu.name
+        name = gpu.name if gpu else None
         run = Run(FORMAT, VERSION, target.arch, name, target.bandwidth, toolchain.versions(), [])
         if gpu is not None:
             run.rival_versions = rivals.versions(self.rivals)
@@ -144,7 +144,7 @@ class Profiler:
         try:
             with ExitStack() as stack:
                 self._fill_in(result, workload, stack)
-        except (CompileError, DriverError) as error:
+        except (CompileError, DriverError, FusionError) as error:
             result.error = str(error)
         return result
 
@@ -157,10 +157,10 @@ class Profiler:
         result.kernels = [_figures(kernel) for kernel in untuned.kernels]
 
         vet = self._small_check(result, workload, len(untuned.gemms), stack)
-        tuner = self.device and Tuner(stack, search.problem, self.device, progress=self.progress)
-        if tuner is None:
-            tuning = self._rank(search, vet)
+        if self.device is None:
+            tuner, tuning = None, self._rank(search, vet)
         else:
+            tuner = Tuner(stack, search.problem, self.device, progress=self.progress)
             tuning = tuner.run(self.budget / 2, self.top, self._pinned(search), vet)
         result.candidates = [_candidate(trial) for trial in tuning.trials]
         result.error = no_winner(tuning.trials)

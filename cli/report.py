@@ -73,8 +73,8 @@ def _roofline(run: Run) -> dict[str, object] | None:
     slope = run.bandwidth / 1e12  # TFLOP/s for each FLOP per byte
     peaks = sorted({round(result.peak_flops / 1e12, 1) for result in results})
     intensities = [result.flops / result.bytes_moved for result in results]
-    x = Axis.around([*intensities, *(peak / slope for peak in peaks)], 70, 880)
-    y = Axis.around([*(result.teraflops for result in results), *peaks], 380, 20)
+    x = Axis.around([*intensities, *(peak / slope for peak in peaks)], 70, 1000)
+    y = Axis.around([*(result.teraflops for result in results), *peaks], 480, 20)
     start = max(x.ticks[0], y.ticks[0] / slope)
     roofs = [
         (peak, [(start, start * slope), (peak / slope, peak), (x.ticks[-1], peak)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ _TORCH: dict[Function, Function] = {
 
 
 def _quack_forms() -> dict[Function, Function]:
-    from quack import gemm_interface as quack
+    quack = import_module("quack.gemm_interface")
 
     def activated(activation: str, x: Tensor, w: Tensor, b: Tensor | None = None) -> Any:
         # Gated forms read interleaved columns: the same work, on other rows of a random weight.

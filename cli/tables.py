@@ -77,7 +77,7 @@ def read_table(path: Path, required: Collection[str]) -> list[Row]:
         rows = []
         for raw in reader:
             cells = [cell.strip() for cell in raw]
-            if not any(cells) or cells[0].startswith("#") or _columns(cells) == header:
+            if not any(cells) or _is_comment(cells) or _columns(cells) == header:
                 continue
             place = f"{path}:{start + reader.line_num}"
             if any(cells[len(header) :]):
@@ -95,6 +95,11 @@ def read_table(path: Path, required: Collection[str]) -> list[Row]:
     if not rows:
         raise FusionError(f"{path} has no rows below its header")
     return rows
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """A row that starts with a spreadsheet's error, such as #N/A, is not one."""
+    return cells[0].startswith("#") and (cells[0][1:2] in ("", " ") or not any(cells[1:]))
 
 
 def _lines(text: str) -> list[str]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,7 +16,8 @@ Array = NDArray[Any]
 
 PATTERN_ELEMENTS = 1_048_573  # a prime, so that repeats of it never line up with rows or tiles
 _CHUNK_ELEMENTS = 2**22
-_LEAST_TOLERANCE = 2**-7  # f32 results may come from bf16 intermediates that rounded differently
+# Two steps of each type. Finer types get one step of bf16, which may have been an intermediate.
+_TOLERANCES = {DType.e5m2: 2**-1, DType.e4m3: 2**-2, DType.bf16: 2**-6}
 _MOST_FLIPS = 64
 
 
@@ -90,7 +90,7 @@ def _mismatches(actual: Array, expected: Array, dtype: DType) -> int:
     with np.errstate(all="ignore"):
         sizes = np.abs(expected.astype(np.float32))
         typical = np.nan_to_num(sizes, posinf=0).mean(dtype=np.float64)
-        tolerance = max(2 * float(ml_dtypes.finfo(dtype.numpy).eps), _LEAST_TOLERANCE)
+        tolerance = _TOLERANCES.get(dtype, 2**-7)
         got, wanted = (array[differing].astype(np.float64) for array in (actual, expected))
         close = np.isclose(got, wanted, tolerance, tolerance * typical, equal_nan=True)
     return int(np.count_nonzero(~close))

@@ -101,9 +101,12 @@ def save(key: Key, config: TileConfig, microseconds: float) -> Path:
     """Stores a winner. `microseconds` is its measured time, which only people read."""
     entry = {"format": _FORMAT, "version": VERSION, **key.fields, "config": str(config)}
     path = directory() / key.path
-    path.parent.mkdir(parents=True, exist_ok=True)
     text = json.dumps({**entry, "measured_us": round(microseconds, 3)}, indent=2)
-    write_atomically(path, text + "\n")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, text + "\n")
+    except OSError as error:  # The caller still has the result, and perhaps hours of others.
+        warnings.warn(f"later calls will not use {config}: {error}", stacklevel=2)
     return path
 
 

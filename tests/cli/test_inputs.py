@@ -41,6 +41,7 @@ def test_shapes_as_people_save_them(tmp_path, form):
         (b"m,n,k\n4,096,8,8\n", ":2: 4 cells under 3 columns"),
         (b"m,n,k\n8,8.5,8\n", ":2: n must be a whole number, not '8.5'"),
         (b"m;n;k\n16.000;8;8\n", "could be 16 or 16000"),
+        (b"m,n,k\n#N/A,8,8\n8,8,8\n", "not '#N/A'"),
         (b"m,n,k\n-8,8,8\n", "m must be from 1"),
         (b"m,n,k\n1e99,8,8\n", "m must be from 1"),
         (b"m,n,k\n2000000000,8,2000000000\n", "limit is 1 TiB"),
@@ -50,7 +51,7 @@ def test_shapes_as_people_save_them(tmp_path, form):
         (b"m,n,k\n" + b"8,8,8\n" * 10_001, "limit is 10,000"),
         (b"8" * 2**23, "4 MiB"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_bad_shape_file_gets_one_line(tmp_path, capsys, data, words):
     (tmp_path / "s.csv").write_bytes(data)

@@ -53,6 +53,13 @@ def test_an_unreadable_entry_is_ignored_aloud(text):
         assert store.load(KEY) is None
 
 
+def test_a_store_that_cannot_be_written_says_so():
+    store.directory().touch()
+    with pytest.warns(UserWarning, match="later calls will not use"):
+        store.save(KEY, PINGPONG, 1.0)
+    assert store.load(KEY) is None
+
+
 def test_stores_merge_by_copying_and_outlive_the_cache(tmp_path, monkeypatch):
     other = replace(KEY, batch=2)
     store.save(KEY, PINGPONG, 1.0)
