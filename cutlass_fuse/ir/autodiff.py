@@ -34,6 +34,11 @@ class Derivative:
         self._builder = cloner.builder
         self._sources = {inputs[position]: position for position in wanted}
         active = active_values(exprs, list(self._sources))
+        # The builder folds work on empty tensors to constants, which hides what depends on what.
+        # An empty batch must still give each weight a gradient, or DDP would wait for it.
+        self._is_empty = bool(wanted) and any(value.numel == 0 for value in inputs)
+        if self._is_empty:
+            active.update(value for value in joint.outputs if value.dtype.kind == "float")
         self._seeds = {
             position: (value, self._builder.input(value.dtype, value.shape, "gradient"))
             for position, value in enumerate(joint.outputs)
@@ -81,7 +86,10 @@ class Derivative:
     def _pull_back(self, seeded: tuple[int, ...]) -> dict[Val, Val]:
         if seeded not in self._gradients:
             seeds = [self._seeds[position] for position in seeded]
-            self._gradients[seeded] = pull_back(self._builder, seeds, list(self._sources))
+            found = pull_back(self._builder, seeds, list(self._sources))
+            for source in self._sources if self._is_empty else ():
+                found.setdefault(source, self._builder.full(source.shape, 0, source.dtype))
+            self._gradients[seeded] = found
         return self._gradients[seeded]
 
     def _can_pull_back(self, seeded: tuple[int, ...]) -> bool:

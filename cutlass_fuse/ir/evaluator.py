@@ -45,7 +45,7 @@ def round_to(array: Array, dtype: DType) -> Array:
     if array.dtype.kind not in "biu" and array.dtype.itemsize < 4:
         array = array.astype(np.float32)
     if dtype.kind == "float" and dtype.itemsize == 1:
-        limit = np.float32(ml_dtypes.finfo(dtype.numpy).max)
+        limit = np.float32(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         array = np.asarray(np.clip(array, -limit, limit))
     return array.astype(dtype.numpy)
 

@@ -37,7 +37,7 @@ def call(function: "FusedFunction", args: tuple[Any, ...], kwargs: dict[str, Any
     return out
 
 
-@torch.compiler.disable(  # type: ignore[untyped-decorator]
+@torch.compiler.disable(  # type: ignore[untyped-decorator, no-untyped-call]
     reason="a fused function's arguments must be tensors, numbers and strings to enter a graph"
 )
 def _call_eagerly(

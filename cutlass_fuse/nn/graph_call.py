@@ -68,7 +68,7 @@ class Signature:
         ]
         args, kwargs = self.structure.unflatten(values)
         # Compiled graphs run with autocast off, so the function carries the state it was called in.
-        with torch._C._DisableAutocast():  # type: ignore[attr-defined]
+        with torch._C._DisableAutocast():
             bound = self._function().bind(args, kwargs)
         if self.is_recording and any(getattr(x, "requires_grad", False) for x in bound.operands):
             raise FusionError(

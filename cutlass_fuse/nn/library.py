@@ -20,7 +20,7 @@ from cutlass_fuse.runtime.torch_adapter import TORCH_DTYPES, autocast_state, is_
 _MAX_SEED = 2**63 - 1
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call_in_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls a fused function through `forward`. Tensors may be fake, and sizes symbolic."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
@@ -74,7 +74,7 @@ def _trace_symbolically(
     example_sizes, examples = list(map(example_of, sizes)), list(map(example_of, integers))
 
     def trace(sizes: list[int], integers: list[int]) -> Traced:
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             return signature.trace(sizes, integers, floats)
 
     def attempt(sizes: list[int], integers: list[int]) -> Traced | None:
@@ -85,7 +85,9 @@ def _trace_symbolically(
 
     def measure(sizes: list[int]) -> list[int] | None:
         other = attempt(sizes, examples)
-        return other and (other.extents if other.layout == traced.layout else [])
+        if other is None:
+            return None
+        return other.extents if other.layout == traced.layout else []  # Fits no formula.
 
     traced = trace(example_sizes, examples)
     for position, integer in enumerate(integers):

@@ -13,12 +13,19 @@ from cutlass_fuse.nn.layers import Device, Projection
 from cutlass_fuse.runtime import current_emulation
 
 CHUNKS = 8  # The backward pass holds this fraction of the logits' gradient at a time.
+HOST_LOGITS = 2**23  # how many the forward pass holds at a time on a CPU
 _CHUNK_MULTIPLE = 256  # classes: whole tiles, and aligned slices of the weight and the bias
 _REDUCTIONS = ("mean", "sum", "none")
 
 
 def _widened(x: Any) -> Any:
     return x if x.dtype == torch.float64 else x.float()
+
+
+def _reduced(losses: Any, count: Any, reduction: str) -> Any:
+    if reduction == "none":
+        return losses
+    return losses.sum() / count if reduction == "mean" else losses.sum()
 
 
 @fuse
@@ -32,9 +39,19 @@ def loss_and_statistics(
     chosen = logits.gather(-1, cf.where(counts, target, 0).unsqueeze(-1)).squeeze(-1)
     losses = cf.where(counts, normalizer - chosen, 0.0)
     count = counts.sum()
-    if reduction == "none":
-        return losses, normalizer, count
-    return (losses.sum() / count if reduction == "mean" else losses.sum()), normalizer, count
+    return _reduced(losses, count, reduction), normalizer, count
+
+
+def _by_blocks_of_rows(
+    x: Tensor, weight: Tensor, bias: Any, target: Tensor, ignore_index: int, reduction: str
+) -> Any:
+    """`loss_and_statistics` for NumPy, which stores the logits that a kernel keeps in registers."""
+    rows = max(1, HOST_LOGITS // max(1, len(weight)))
+    blocks = zip(x.split(rows), target.split(rows), strict=True)
+    parts = [loss_and_statistics(a, weight, bias, b, ignore_index, "none") for a, b in blocks]
+    losses, normalizers, counts = zip(*parts, strict=True)
+    count = sum(counts)
+    return _reduced(torch.cat(losses), count, reduction), torch.cat(normalizers), count
 
 
 @fuse
@@ -78,12 +95,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ignore_index: int,
         reduction: str,
     ) -> Any:
-        loss, normalizer, count = loss_and_statistics(
-            x, weight, bias, target, ignore_index, reduction
-        )
+        is_eager = not torch.compiler.is_compiling()
+        ctx.emulation = current_emulation() if is_eager else None
+        uses_numpy = is_eager and x.device.type == "cpu" and ctx.emulation is None
+        run = _by_blocks_of_rows if uses_numpy else loss_and_statistics
+        loss, normalizer, count = run(x, weight, bias, target, ignore_index, reduction)
         ctx.save_for_backward(x, weight, bias, target, normalizer, count)
         ctx.ignore_index, ctx.reduction = ignore_index, reduction
-        ctx.emulation = None if torch.compiler.is_compiling() else current_emulation()
         return loss
 
     @staticmethod

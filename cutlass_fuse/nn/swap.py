@@ -7,7 +7,7 @@ runs the original code if one has since been hooked, wrapped or replaced.
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -142,7 +142,7 @@ def fuse_model(model: Model, report: Callable[[str], object] | None = print) -> 
         place = ".".join("*" if part.isdigit() else part for part in name.split(".")) or "the model"
         kind = f"{type(module).__name__} at {place}"
         if is_unwatched(module) and pattern.match(module):
-            module.__class__ = _fused_class(type(module))
+            module.__class__ = _fused_class(cast(type, type(module)))
             counts["fused", kind] += 1
         elif pattern is not _Sequential or pattern.match(module):
             counts["left", f"{kind}: it has hooks, or a part that is not the stock one"] += 1

@@ -111,6 +111,13 @@ def test_an_unused_result_costs_and_gives_nothing():
     assert matches(x.grad, w.sum(0).expand(40, 64))
 
 
+@pytest.mark.parametrize("function", [gelu_layer, lambda x, w, b: (x @ w.T * b).sum(0)])
+def test_an_empty_batch_gives_every_weight_a_zero_gradient(function):
+    _, w, b = arguments()
+    cf.fuse(function)(randn(0, 64), w, b).sum().backward()
+    assert not w.grad.any() and not b.grad.any()
+
+
 def test_captured_parameters_get_gradients():
     model = torch.nn.Sequential(torch.nn.Linear(64, 8), torch.nn.Tanh()).double()
     args, parameters = (randn(5, 64),), list(model.parameters())

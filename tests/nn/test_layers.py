@@ -210,6 +210,13 @@ def test_misuse_is_explained(misuse, message):
         misuse()
 
 
+@pytest.mark.parametrize("name", ["loss", "summed_loss", "row_losses"])
+def test_the_loss_takes_a_few_rows_at_a_time_on_a_cpu(monkeypatch, name):
+    monkeypatch.setattr(loss, "HOST_LOGITS", 5000)
+    layer, plain, args = case(name, torch.float64)
+    assert same_gradients(layer, plain, *args)
+
+
 def test_a_batch_with_nothing_to_learn_gives_zero_gradients():
     layer = cf.nn.LinearCrossEntropy(8, 20)
     result = layer(torch.ones(3, 8), torch.full((3,), -100))
