@@ -54,7 +54,8 @@ class Device:
 
     `mode` says when asynchronous operations take effect: as "late" or as "early" as the ISA
     allows, or "shuffled", which draws that, and the order of warpgroups, from `seed`.
-    `perturb_approx` moves the results of `.approx` instructions by the error that the ISA allows.
+    `perturb_approx` moves the results of `.approx` instructions by the error that the ISA allows,
+    and fuses the multiplications and additions that ptxas may fuse.
     A warp that executes more than `instruction_limit` instructions is taken to loop endlessly.
     """
 

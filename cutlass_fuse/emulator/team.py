@@ -104,6 +104,8 @@ class Team:
         self.width = len(threads)
         self.registers = Registers()
         self.registers.team = self
+        # By register: the array that a product left there, its unrounded value, and its lanes.
+        self.exact_products: dict[Value, tuple[Array, Array, Lanes]] = {}
         self.queues = Queues()
         self.live = Lanes(threads < grid.threads)
         self.strand = Strand(grid.kernel.start, self.live)

@@ -8,7 +8,7 @@ import pytest
 from ml_dtypes import bfloat16, finfo, float8_e4m3fn, float8_e5m2
 from numpy.testing import assert_array_equal
 
-from support.ptx import elementwise
+from support.ptx import elementwise, per_thread
 
 FORMATS = {"f16": np.float16, "bf16": bfloat16, "f32": np.float32, "f64": np.float64}
 DIRECTIONS = {"rn": round, "rz": math.trunc, "rm": math.floor, "rp": math.ceil}
@@ -182,3 +182,12 @@ def test_perturbation_leaves_special_values():
         "ex2.approx.ftz.f32", "f4", f32(0, -np.inf, np.inf, -140), perturb_approx=True
     )
     assert_array_equal(result, [1, 0, np.inf, 0])
+
+
+@pytest.mark.parametrize(
+    ("rounding", "perturb", "expected"), [("", False, 0), ("", True, 2**-24), (".rn", True, 0)]
+)
+def test_perturbation_fuses_what_ptxas_may(rounding, perturb, expected):
+    # (1 + 2^-12)² - (1 + 2^-11) is zero only if the square is rounded.
+    body = f"mul.f32 %r2, 0f3F800800, 0f3F800800; sub{rounding}.f32 %r1, %r2, 0f3F801000;"
+    assert_array_equal(per_thread(body, perturb_approx=perturb).view("f4"), expected)

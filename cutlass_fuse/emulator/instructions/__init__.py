@@ -15,6 +15,7 @@ from cutlass_fuse.emulator.instructions import (  # noqa: F401 (each fills in it
     approximate,
     bits,
     compare,
+    contraction,
     control,
     convert,
     copies,
