@@ -28,7 +28,9 @@ def looked_up(index: Index) -> list[Val]:
 
 
 def dependencies(
-    values: Iterable[Val], accumulator: Variables = frozenset()
+    values: Iterable[Val],
+    accumulator: Variables = frozenset(),
+    variables_of: Callable[[Index], Variables] = index_variables,
 ) -> dict[Val, Variables]:
     """The loop variables on which each of `values`, and all that leads to them, depends.
 
@@ -41,7 +43,7 @@ def dependencies(
             case Accumulator() | TileFold():
                 variables = accumulator
             case Load(address=index) | Position(index=index):
-                variables |= index_variables(index)
+                variables |= variables_of(index)
             case Fold():
                 variables -= {expr.variable}
         found.update(dict.fromkeys(expr.outputs, variables))

@@ -16,6 +16,13 @@ CUTFUSE_INLINE int opaque(int x) {
   return x;
 }
 
+// The same number, as if it were new. What one block derives from it is then not kept in registers
+// for the next.
+CUTFUSE_INLINE int renewed(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 CUTFUSE_INLINE int lane_index() { return threadIdx.x % 32; }
 CUTFUSE_INLINE int warp_in_group() { return threadIdx.x / 32 % 4; }
 CUTFUSE_INLINE int thread_in_group() { return threadIdx.x % 128; }
@@ -101,19 +108,23 @@ CUTFUSE_INLINE void read_columns(T (&values)[K], unsigned vector, int first) {
 
 // ---- Fragments in global memory
 
-// Where a fragment lies, and which of its rows and columns exist.
+// Where a fragment lies, and which of its rows and columns exist. A thread's columns are taken as
+// one `origin` for the whole tile, plus constants, which then cost no instructions.
 struct Window {
-  int column, columns;
+  int first_column, offset, columns;
+  bool starts_before;  // whether `first_column` may be negative
   bool row_inside[2];
-  CUTFUSE_INLINE bool has(int h, int at) const { return row_inside[h] & within(at, columns); }
-};
 
-// The first of the `Width` adjacent columns that a thread has after `trade_pairs`.
-template <int Width> CUTFUSE_INLINE int run_column(int k) {
-  const int lane = lane_index() % 4, pairs = Width / 2;
-  if constexpr (Width == 1) return own_column(k);
-  else return opaque(8 * (lane % pairs) + 2 * (lane - lane % pairs)) + 4 * k;
-}
+  // Where a thread's columns start, once `trade_pairs` has made `Width` of them adjacent.
+  template <int Width> CUTFUSE_INLINE int origin() const {
+    const int lane = lane_index() % 4, pairs = Width == 1 ? 1 : Width / 2;
+    return opaque(first_column + 8 * (lane % pairs) + 2 * (lane - lane % pairs));
+  }
+  CUTFUSE_INLINE int ahead(int k) const { return offset + column_offset(k); }
+  CUTFUSE_INLINE bool has(int h, int origin, int ahead) const {
+    return row_inside[h] & (ahead < opaque(columns - origin)) & (!starts_before | (ahead >= -origin));
+  }
+};
 
 // Turns a thread's own `Width / 2` pairs of columns into adjacent ones, or back, by transposing
 // among neighbouring lanes. Each access then covers whole 32-byte sectors.
@@ -144,15 +155,16 @@ template <int Width, class T, int N> CUTFUSE_INLINE void trade_pairs(Packed<T, N
   }
 }
 
-// `at(h, column)` is an element's address. `Width` columns from a multiple of `Width` are adjacent
-// and aligned in memory, and exist all or none.
+// `at(h, origin, ahead)` is an element's address. `Width` columns from a multiple of `Width` are
+// adjacent and aligned in memory, and exist all or none.
 template <int Width, class Value, int K, class At>
 CUTFUSE_INLINE void load_fragment(Value (&values)[2][K], At at, Window window) {
-  decltype(load_packed<Width>(at(0, 0))) runs[2][K / Width];
+  decltype(load_packed<Width>(at(0, 0, 0))) runs[2][K / Width];
+  const int origin = window.origin<Width>();
 #pragma unroll
   for (int i = 0; i < 2 * K; i += Width) {
-    const int h = i / K, k = i % K, column = window.column + run_column<Width>(k);
-    runs[h][k / Width] = load_packed<Width>(at(h, column), window.has(h, column));
+    const int h = i / K, k = i % K, ahead = window.ahead(k);
+    runs[h][k / Width] = load_packed<Width>(at(h, origin, ahead), window.has(h, origin, ahead));
   }
 #pragma unroll
   for (int i = 0; i < 2 * K; ++i) {
@@ -178,17 +190,18 @@ template <class T, int N> CUTFUSE_INLINE void store_start(T* address, Packed<T, 
 template <class T, int Width, int Values = 1, bool Ragged = false, int N, class At>
 CUTFUSE_INLINE void store_fragment(Held<T> const (&values)[2][N], At at, Window window) {
   constexpr int length = Width == 1 ? 1 : Width * Values;
+  const int origin = window.origin<Width>();
 #pragma unroll
   for (int i = 0; i < 2 * N; i += length) {
-    const int h = i / N, k = i % N / Values, column = window.column + run_column<Width>(k);
+    const int h = i / N, ahead = window.ahead(i % N / Values);
     auto run = Packed<T, length>::of(&values[h][i % N]);
     trade_pairs<Width>(run);
-    T* address = at(h, column) + i % Values;
-    const bool inside = window.has(h, column);
-    const bool whole = inside & (!Ragged || window.columns - column >= Width);
+    T* address = at(h, origin, ahead) + i % Values;
+    const bool inside = window.has(h, origin, ahead);
+    const bool whole = inside & (!Ragged || window.has(h, origin, ahead + Width - 1));
     store_packed(address, run, whole);
     if constexpr (Ragged)
-      if (inside & !whole) store_start(address, run, (window.columns - column) * Values);
+      if (inside & !whole) store_start(address, run, (window.columns - origin - ahead) * Values);
   }
 }
 

@@ -75,11 +75,11 @@ class Chunk:
         """The scope of the element [h][k], at `row` and `column`."""
         code, section, own = self.code, self.section, self.section.own
         with code.unrolled("k", self.count):
-            code.line("const int column = first_column + offset + own_column(k);")
+            code.line("const int column = own_first_column + offset + column_offset(k);")
             columns = [value for value in own.columns if value in self.needed]
             # A scalar that was fetched with the rows has no `h` here.
             known = {key: text for key, text in self.known.items() if key not in own.fetched_rows}
-            texts = section.scope(section.inside("column"), known).compute(columns)
+            texts = section.column_scope(known).compute(columns)
             self.known.update(zip(columns, texts, strict=True))
             with code.unrolled("h", 2):
                 code.line("const int row = block_row + own_row(h);")

@@ -6,9 +6,16 @@ what TMA moves and what barriers separate, and a step in *chunks*, which are wha
 and stores at once.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cutlass_fuse.emitters.expressions import dependencies, instructions, looked_up
+from cutlass_fuse.emitters.expressions import (
+    Variables,
+    dependencies,
+    index_variables,
+    instructions,
+    looked_up,
+)
 from cutlass_fuse.emitters.visitor_access import BLOCK_ROWS, Access
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.template import GemmTemplate
@@ -77,7 +84,9 @@ class SectionPlan:
         self.results = [value for store in section.stores for value in store.values]
         self.results += [partial.value for partial in section.partials]
         self.results += [value for store in section.stores for value in looked_up(store.address)]
-        self.variables = dependencies(self.results, frozenset(axes))
+        self._tile_rows = None if template.grouped or self.row_start else template.tile_rows
+        self.columns_need_row = False
+        self.variables = dependencies(self.results, frozenset(axes), self._variables_of)
 
         per_element = [value for value in self.variables if self._axes(value) == (True, True)]
         used = [*(operand for value in per_element for operand in value.operands), *self.results]
@@ -135,11 +144,29 @@ class SectionPlan:
         self.chunk = _STEPS[-1]
         self.unrolls = True
 
+    def _variables_of(self, index: Index) -> Variables:
+        """A vector for each sequence, as in `gate[:, None] * acc`, is one vector within a tile."""
+        variables = index_variables(index)
+        if self._tile_rows and variables >= {self.row, self.column}:
+            fine = [
+                (digit, scale)
+                for digit, scale in index.terms
+                if digit.source is not self.row or digit.divisor % self._tile_rows
+            ]
+            if self.row not in index_variables(Index(tuple(fine))):
+                self.columns_need_row = True
+                return variables - {self.row}
+        return variables
+
     def _axes(self, value: Val) -> tuple[bool, bool]:
         return self.row in self.variables[value], self.column in self.variables[value]
 
     def _is_regular(self, address: Index) -> bool:
         return not any(self._axes(value)[1] for value in looked_up(address))
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.loads.values(), *(access for _, access in self.stores)]
 
     @property
     def boxed_loads(self) -> list[Access]:
@@ -271,7 +298,7 @@ def _choose_step(plan: VisitorPlan) -> None:
         for cells in section.cells
         if cells.rows > 1 and cells.columns > 1
     ]
-    accesses = sum(len(section.loads) + len(section.stores) for section in plan.sections)
+    accesses = sum(len(section.accesses) for section in plan.sections)
     best: tuple[int, int] | None = None
     for step in _STEPS:
         if any(width % step for width in widths) or not _place_scratch(plan, step):
@@ -360,22 +387,38 @@ def _deepen_rings(plan: VisitorPlan) -> None:
         plan.outbox.copies = groups * min(most, max(2, plan.turns))
 
 
+def _registers(section: SectionPlan, template: GemmTemplate) -> tuple[float, float]:
+    """Roughly what a thread holds throughout, and for each column of a chunk.
+
+    A thread has a quarter of the columns, in two rows.
+    """
+
+    def words(values: Iterable[Val]) -> int:
+        return sum(max(1, value.dtype.compute.itemsize // 4) for value in values)
+
+    direct = [access for access in section.accesses if access.box_offset is None]
+    fixed = template.accumulator_count + 4 * len(direct)  # with each row's address
+    fixed += 2 * words([*section.rows, *section.fetched_rows])
+    per_column = words([*section.columns, *section.fetched_columns, *section.filled_columns]) / 4
+    for access in section.loads.values():
+        is_loose = access in direct and access.width(section.column_start) == 1
+        per_column += max(access.column_bytes, 4 * is_loose) / 8
+    per_column += sum(cells.scratch_bytes(1) for cells in section.cells if cells.columns == 1) / 64
+    per_column += 0 if section.unrolls else (1 + template.paired)
+    return fixed, per_column
+
+
 def _choose_chunk(plan: VisitorPlan, section: SectionPlan) -> None:
     """Takes the widest chunk whose inputs fit in registers, so that loads run far ahead of use."""
     template = plan.template
     cost = section.cost + _FOLD_INSTRUCTIONS * len(section.cells)
     cost += len(section.loads) + len(section.results)
     section.unrolls = cost * plan.blocks * template.tile_columns / 2 <= _UNROLLED_INSTRUCTIONS
-    vectors = [*section.fetched_columns, *section.filled_columns]
-    # For each column of a chunk. A thread has a quarter of the columns, in two rows.
-    registers = sum(max(1, value.dtype.compute.itemsize // 4) for value in vectors) / 4
-    registers += sum(access.column_bytes for access in section.loads.values()) / 8
-    registers += sum(cells.rows > 1 and cells.columns == 1 for cells in section.cells) / 4
-    registers += 0 if section.unrolls else (1 + template.paired) / 2
+    fixed, per_column = _registers(section, template)
     widths = [plan.step, *section.runs.values()]
     widths += [cells.columns for cells in section.cells if cells.columns > 1]
     for chunk in _STEPS:
-        roomy = chunk <= 16 or template.accumulator_count + registers * chunk <= _REGISTERS
+        roomy = chunk <= 16 or fixed + per_column * chunk <= _REGISTERS
         short = section.unrolls or cost * chunk / 2 <= _UNROLLED_INSTRUCTIONS / 4
         if roomy and short and all(width % chunk == 0 for width in widths):
             section.chunk = chunk

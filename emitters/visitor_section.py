@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from cutlass_fuse.emitters.code import Code, held_type
 from cutlass_fuse.emitters.expressions import Scope
-from cutlass_fuse.emitters.indices import Sources, digit_text
+from cutlass_fuse.emitters.indices import Sources, conjunction, digit_text
 from cutlass_fuse.emitters.operands import Operands
 from cutlass_fuse.emitters.visitor_access import Access
 from cutlass_fuse.emitters.visitor_plan import SectionPlan, VisitorPlan
@@ -80,6 +80,13 @@ class SectionText:
         }
         return Scope(self.code, self.operands, {**variables, **known}, in_bounds)
 
+    def column_scope(self, known: Sources = {}) -> Scope:
+        """For values that are the same in all rows of the tile."""
+        if not self.own.columns_need_row:
+            return self.scope(self.inside("column"), known)
+        in_bounds = conjunction(self.inside("row", "tile.row"), self.inside("column"))
+        return self.scope(in_bounds, {**known, self.own.row: "tile.row"})
+
     def declare(self, value: Val, extents: str) -> str:
         """Declares an array of registers, named after the value or after its buffer."""
         expr = value.definition
@@ -97,7 +104,8 @@ class SectionText:
         """Puts the values of the tile's row or column `own + base` in shared memory."""
         self.code.line(f"const int {axis} = first_{axis} + own + base;")
         slot = "own + base" if axis == "row" else f"column_slot<{self.run}>(own) + base"
-        texts = self.scope(self.inside(axis)).compute(offsets)
+        scope = self.scope(self.inside("row")) if axis == "row" else self.column_scope()
+        texts = scope.compute(offsets)
         for (value, offset), text in zip(offsets.items(), texts, strict=True):
             entry = f"in_shared<{held_type(value.dtype)}>({plus(area, offset)}, {slot})"
             self.code.line(f"{entry} = {text};")

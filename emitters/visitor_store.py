@@ -22,7 +22,6 @@ class StoreWriter:
         self.own = section.own
         self.cells = [CellWriter(section, cells) for cells in self.own.cells]
         self.known: Known = {}
-        self.accesses = [*self.own.loads.values(), *(access for _, access in self.own.stores)]
         self.places: dict[str, str] = {}  # the names of this thread's offsets in boxes, by formula
         self.has_scratch = any(cells.rows > 1 for cells in self.own.cells)
 
@@ -79,11 +78,12 @@ class StoreWriter:
         block = "block" if plan.template.groups == 1 else "(2 * block + group)"
         code.line(f"const int block_offset = {BLOCK_ROWS} * {block};")
         code.line("const int block_row = first_row + block_offset;")
+        code.line("const int own_first_column = renewed(first_column + own_column(0));")
         if own.rows or own.fetched_rows:
             self._write_rows()
         addresses = {
             each: self._write_address(each)
-            for each in self.accesses
+            for each in own.accesses
             if each not in self.section.maps
         }
         for cells in self.cells:
@@ -115,10 +115,16 @@ class StoreWriter:
         """Defines the function that gives a direct access its addresses."""
         name = self.code.name(f"{stem(access.buffer.name)} at")
         known = self.section.scope(known=self.known).known
-        with self.code.block(f"const auto {name} = [&](int h, int column)", end="};"):
+        operands, buffer = self.section.operands, access.buffer
+        text = address_text(operands, buffer, access.address, known, writes=access.writes)
+        is_dense = access.address.stride(access.column) == access.values
+        parameters = f"int h, int {'column' if is_dense else 'origin'}, int ahead"
+        with self.code.block(f"const auto {name} = [&]({parameters})", end="};"):
             self.code.line("const int row = block_row + own_row(h);")
-            operands, buffer = self.section.operands, access.buffer
-            text = address_text(operands, buffer, access.address, known, writes=access.writes)
+            if is_dense:
+                text += " + 2 * ahead" if access.values == 2 else " + ahead"
+            else:
+                self.code.line("const int column = origin + ahead;")
             self.code.line(f"return {text};")
         return name
 
@@ -170,9 +176,9 @@ class StoreWriter:
         code.line(f"const int offset = {self.plan.step} * step + chunk;")
         if addresses:
             rows = ", ".join(section.inside("row", f"block_row + own_row({h})") for h in range(2))
-            code.line(
-                f"const Window window{{first_column + offset, {section.columns}, {{{rows}}}}};"
-            )
+            starts_before = str(own.column_start != 0).lower()
+            fields = f"first_column, offset, {section.columns}, {starts_before}, {{{rows}}}"
+            code.line(f"const Window window{{{fields}}};")
         for value, access in own.loads.items():
             name = section.declare(value, f"[2][{count}]")
             self._write_transfer(access, name, addresses)

@@ -135,6 +135,14 @@ def test_interleaved_stores_of_each_size(config):
         bench.check(device, config)
 
 
+@pytest.mark.parametrize(("sequence", "direct"), [(128, 0), (96, 1)])
+def test_a_vector_for_each_sequence_is_fetched_once_if_no_tile_has_two(device, sequence, direct):
+    bench = Bench(3 * sequence, 72)
+    gate = bench.load(divmod(bench.row, sequence)[0] * 72 + bench.column)
+    bench.store(bench.rows(), bench.acc * gate + gate.sin())
+    assert calls(bench.check(device, COOPERATIVE)) == [0, direct, 1, 0]
+
+
 def test_addresses_that_are_looked_up(device):
     bench = Bench(70, 72)
     order = bench.lookup(bench.load(bench.row, "i64", bench.random.permutation(70)), 70)
