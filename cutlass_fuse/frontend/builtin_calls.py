@@ -128,24 +128,22 @@ def _print(*values: Any, **kwargs: Any) -> None:
     print(*map(example_of, values), **kwargs)
 
 
-BUILTINS: dict[int, Callable[..., Any]] = {
-    id(getattr(builtins, name)): replacement
-    for name, replacement in {
-        "max": _extreme(max, operator.gt, "amax"),
-        "min": _extreme(min, operator.lt, "amin"),
-        "any": _quantifier("any", either, False),
-        "all": _quantifier("all", both, True),
-        "sum": _sum,
-        "bool": _bool,
-        "int": _conversion(int),
-        "float": _conversion(float),
-        "type": _type,
-        "isinstance": _isinstance,
-        "getattr": _getattr,
-        "hasattr": _hasattr,
-        "setattr": _setattr,
-        "len": _len,
-        "range": _range,
-        "print": _print,
-    }.items()
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "max": _extreme(max, operator.gt, "amax"),
+    "min": _extreme(min, operator.lt, "amin"),
+    "any": _quantifier("any", either, False),
+    "all": _quantifier("all", both, True),
+    "sum": _sum,
+    "bool": _bool,
+    "int": _conversion(int),
+    "float": _conversion(float),
+    "type": _type,
+    "isinstance": _isinstance,
+    "getattr": _getattr,
+    "hasattr": _hasattr,
+    "setattr": _setattr,
+    "len": _len,
+    "range": _range,
+    "print": _print,
 }
+BUILTINS = {id(getattr(builtins, name)): function for name, function in _REPLACEMENTS.items()}

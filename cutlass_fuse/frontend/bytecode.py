@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
-_NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst}
-_OPERATORS = ("BINARY_", "COMPARE_", "UNARY_", "IS_OP", "CONTAINS_OP", "STORE_SUBSCR")
+_PADDING = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,9 @@ def _all_code(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> Names:
-    read, appended, attributes = set(), set(), set()
+    read: set[str] = set()
+    appended: set[str] = set()
+    attributes: set[str] = set()
     for inner in _all_code(code):
         for this, following in itertools.pairwise(dis.get_instructions(inner)):
             if this.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF"):
@@ -41,18 +42,17 @@ def names_in(code: CodeType) -> Names:
 
 
 def fingerprint(code: CodeType) -> list[object]:
-    """Names, constants and operators in order: enough to tell that a source file was edited.
-
-    The bytecode itself depends on the rest of the module, and on how that was compiled.
-    """
+    """The bytecode, less what depends on the rest of its module, to compare with a source file."""
     marks: list[object] = []
     for inner in _all_code(code):
         marks.append(inner.co_varnames)
         for instruction in dis.get_instructions(inner):
-            if instruction.opcode in _NAMED and not isinstance(instruction.argval, CodeType):
-                marks.append(repr(instruction.argval))
-            elif instruction.opname.startswith(_OPERATORS):
-                marks.append((instruction.opname, instruction.argrepr or instruction.arg))
-            elif "JUMP" in instruction.opname:
-                marks.append(instruction.opname)
+            opaque = isinstance(instruction.argval, CodeType) or instruction.opcode in dis.hasjrel
+            if instruction.opname not in _PADDING:
+                name = instruction.opname.replace("LOAD_METHOD", "LOAD_ATTR")
+                marks.append(name if opaque else (name, _spelled(instruction.argval)))
     return marks
+
+
+def _spelled(value: object) -> object:
+    return value if isinstance(value, frozenset) else repr(value)  # A set has no order.

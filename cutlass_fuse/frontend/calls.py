@@ -15,7 +15,7 @@ from cutlass_fuse.frontend import trees
 from cutlass_fuse.frontend.builtin_calls import BUILTINS
 from cutlass_fuse.frontend.locations import is_library
 from cutlass_fuse.frontend.numbers import concrete, derive, is_number
-from cutlass_fuse.frontend.outside import is_torch_module
+from cutlass_fuse.frontend.outside import is_torch_module, is_users_instance
 from cutlass_fuse.frontend.registry import FUNCTIONS, unsupported
 from cutlass_fuse.frontend.torch_calls import torch_replacement
 from cutlass_fuse.frontend.tracer import TraceOptions, current, tracing
@@ -26,6 +26,8 @@ _CHANGES = {
     "setdefault", "sort", "update",
 }  # fmt: skip
 _UNREPEATABLE = ("random", "_random", "numpy.random", "secrets", "time", "uuid")
+# These pass numbers on, or use their operators, and so need none of them specialised.
+_PLUMBING = ("builtins", "itertools", "functools", "_functools", "_operator")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _CACHED = type(functools.cache(len))
 
@@ -64,13 +66,13 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return tracer.functions.prepared(function)(*args, **kwargs)
         if module.startswith("cutlass_fuse."):
             return function(*args, **kwargs)
-    if hasattr(function, "__fused__") and not isinstance(function, MethodType):
+    if hasattr(function, "__fused__") and not isinstance(function, FunctionType | MethodType):
         return inline(function.__fused__[0], args, kwargs, function.__fused__[1])
     if isinstance(function, MethodType):
         return _call_method(function, args, kwargs)
     if isinstance(function, type):
         return _construct(function, args, kwargs)
-    if callable(function) and not is_library(type(function).__module__):
+    if callable(function) and is_users_instance(function):
         return call(function.__call__, *args, **kwargs)
     return _call_opaque(function, args, kwargs)
 
@@ -137,7 +139,9 @@ def _call_opaque(function: Any, args: Any, kwargs: Any) -> Any:
     for value in (function, *values):
         if callable(value):  # as for `map(helper, parts)`
             outside.blind(value)
-    if not any(isinstance(value, Traced) for value in values):
+        elif outside.owns(value) and hasattr(value, "__dict__"):  # as for `asdict(settings)`
+            outside.blind(vars(value))
+    if module not in _PLUMBING and not any(isinstance(value, Traced) for value in values):
         args, kwargs = trees.map_leaves(concrete, (args, kwargs))
         if isinstance(function, _CACHED):  # What it keeps must be real.
             with tracing(None):

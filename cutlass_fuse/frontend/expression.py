@@ -18,7 +18,7 @@ from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import library as library
 from cutlass_fuse.frontend.branches import choose
 from cutlass_fuse.frontend.eager import in_torch_terms, is_torch_tensor
-from cutlass_fuse.frontend.numbers import example_of, is_number
+from cutlass_fuse.frontend.numbers import derive, example_of, is_number
 from cutlass_fuse.frontend.registry import FUNCTIONS, METHODS
 from cutlass_fuse.frontend.values import Traced
 
@@ -33,7 +33,8 @@ _OPERATORS: Mapping[type, Callable[..., Any]] = {
     ast.Pow: operator.pow, ast.MatMult: operator.matmul,
     ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor,
     ast.LShift: operator.lshift, ast.RShift: operator.rshift,
-    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: lambda x: x == 0,
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
+    ast.Not: lambda x: x == 0,
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
     ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
@@ -115,9 +116,9 @@ class _Reader:
                 return lambda variables: value
             case ast.Name(name) if name in self._names:
                 return operator.itemgetter(name)
-            case ast.Name() | ast.Attribute() if name := self._global(node):
-                _check_known(name, _CONSTANTS, self._names)
-                return lambda variables: _CONSTANTS[name]
+            case ast.Name() | ast.Attribute() if constant := self._global(node):
+                _check_known(constant, _CONSTANTS, self._names)
+                return lambda variables: _CONSTANTS[constant]
             case ast.Attribute(owner, name) if name in _ATTRIBUTES:
                 return self._applied(operator.attrgetter(name), owner)
             case ast.Tuple(items) | ast.List(items):
@@ -210,7 +211,8 @@ def _arithmetic(op: ast.AST) -> Callable[..., Any]:
         grows = isinstance(op, ast.Pow | ast.LShift) and len(numbers) == 2 and numbers[1] > 64
         if grows or max(numbers, default=0) >= 2**64:
             raise FusionError("an integer in the expression is too large", hint="use a float")
-        return _OPERATORS[type(op)](*operands)
+        function = _OPERATORS[type(op)]
+        return derive(function, *operands) if all(map(is_number, operands)) else function(*operands)
 
     return apply
 

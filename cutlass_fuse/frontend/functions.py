@@ -41,7 +41,7 @@ class Functions:
         outside.watch(original, f"{name}.__code__", "code")
         code = rewritten(original, function.__globals__)
         if code is None:
-            outside.blind_names(names_in(original).attributes)
+            outside.blind_names(names_in(original).attributes | {"forward"})  # It may call a layer.
         cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
         copy = FunctionType(
             code or original,

@@ -3,13 +3,15 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import trees
 from cutlass_fuse.frontend.branches import Branch, both, choose, either, negate
 from cutlass_fuse.frontend.calls import call, check_changeable
 from cutlass_fuse.frontend.loops import Loop
 from cutlass_fuse.frontend.merging import RESULT, RETURNED, UNSET, read_variables
-from cutlass_fuse.frontend.numbers import HostNumber, concrete
+from cutlass_fuse.frontend.numbers import HostNumber, Ratio, Size, concrete, derive, is_number
 from cutlass_fuse.frontend.outside import is_torch_module
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
@@ -51,6 +53,16 @@ def item_target(owner: Any) -> Any:
 def attribute_target(owner: Any) -> Any:
     check_changeable(owner)
     return owner
+
+
+def arithmetic(name: str, left: Any, right: Any) -> Any:
+    """A binary operator. In `1.0 / size`, Python would not ask the size."""
+    function = getattr(operator, f"__{name}__")
+    if is_number(left) and isinstance(right, Size | Ratio | HostNumber):
+        return derive(function, left, right)
+    if name.startswith("i") and isinstance(left, list | dict | set | np.ndarray):
+        check_changeable(left)
+    return function(left, right)
 
 
 def made(container: Any) -> Any:

@@ -1,30 +1,43 @@
 """Tells the user's code from libraries, and finds the user's line."""
 
 import functools
+import os
 import sys
 from types import CodeType, FrameType
 
 from cutlass_fuse.errors import Location
 
-_LIBRARIES = sys.stdlib_module_names | {"cutlass_fuse", "ml_dtypes", "numpy", "scipy", "torch"}
-# Layers are traced like the user's own code.
-_LAYERS = ("torch.nn.modules.", "cutlass_fuse.nn", "cutlass_fuse.cli", "cutlass_fuse.tuning")
+_LIBRARIES = {"cutlass_fuse", "ml_dtypes", "numpy", "scipy", "torch"}
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+# Layers and decorators are traced like the user's own code.
+_LAYERS = (
+    "torch.nn.modules.",
+    "torch.utils._contextlib",
+    "cutlass_fuse.nn",
+    "cutlass_fuse.cli",
+    "cutlass_fuse.tuning",
+)
+_OUTERMOST = "cutlass_fuse.frontend.program"  # Frames beyond it are the caller's.
 
 
 @functools.cache
 def is_library(module: str | None) -> bool:
     """Whether the module's functions and constants are taken never to change."""
-    return bool(
-        module and module.partition(".")[0] in _LIBRARIES and not module.startswith(_LAYERS)
-    )
+    package = (module or "").partition(".")[0]
+    if package in sys.stdlib_module_names:  # unless the user's own file has that name
+        origin = getattr(sys.modules.get(package), "__file__", None)
+        return package in sys.modules and (origin is None or origin.startswith(_STANDARD_LIBRARY))
+    return package in _LIBRARIES and not (module or "").startswith(_LAYERS)
 
 
 def calling_location() -> Location | None:
     """Where the user's code is now."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_users(frame):
+    while frame is not None and frame.f_globals.get("__name__") != _OUTERMOST:
+        if _is_users(frame):
+            return _location(frame.f_code, frame.f_lasti)
         frame = frame.f_back
-    return None if frame is None else _location(frame.f_code, frame.f_lasti)
+    return None
 
 
 def failing_location(error: BaseException) -> Location | None:

@@ -39,7 +39,7 @@ def leave_unset(name: str, reason: str, hint: str | None) -> Any:
 
 def _line() -> int | None:
     location = calling_location()
-    return location and location.line
+    return location.line if location else None
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -62,7 +62,7 @@ def select(mask: Traced, first: Any, second: Any) -> Traced:
         if first is True or first is mask:
             return mask.clone() if second is False else mask | second
         if second is False or second is mask:
-            return mask & first
+            return apply(ops.BITWISE_AND, mask, first)
         if first is False:
             return ~mask if second is True else ~mask & second
     return apply(ops.BRANCH, mask, first, second)

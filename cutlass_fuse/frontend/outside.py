@@ -3,7 +3,9 @@
 import functools
 import keyword
 import sys
-from types import FunctionType, MethodType, ModuleType
+from collections import deque
+from collections.abc import Mapping
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,12 +21,27 @@ from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.specs import TensorSpec
 
 _MAX_DEPTH = 32  # attributes in a chain; a property may make new objects without end
+_COLLECTIONS = (list, dict, deque, MappingProxyType)
+# Python calls these by itself, where rewritten code has no hook.
+_IMPLICIT_METHODS = (
+    "__iter__", "__len__", "__contains__", "__bool__", "__int__", "__float__", "__index__",
+    "__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__pow__", "__neg__",
+    "__radd__", "__rsub__", "__rmul__", "__rtruediv__", "__rmatmul__", "__rpow__",
+)  # fmt: skip
 _PLAIN = (int, float, str, bytes, np.generic, range, slice, set, frozenset)
 
 
 def is_torch_module(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def is_users_instance(value: object) -> bool:
+    return is_torch_module(value) or not is_library(type(value).__module__)
+
+
+def _is_method(value: object) -> bool:
+    return isinstance(value, MethodType) or "__func__" in getattr(value, "__dict__", ())
 
 
 class Outside:
@@ -69,7 +86,8 @@ class Outside:
 
     def _tensor(self, spec: TensorSpec, source: Source, code: str, value: Any, name: str) -> Traced:
         tracer = self._tracer
-        if tracer.example is None:
+        if tracer.example is None or (spec.shape and not tracer.example_has_axes):
+            tracer.example_has_axes = bool(spec.shape)
             tracer.example = value
         operand = Operand(source, code, value)
         return Traced(tracer.input(spec.dtype, spec.shape, name, operand), owner=name)
@@ -97,7 +115,7 @@ class Outside:
         """Notes that `value` outlives the call, so that reads of its attributes need guards."""
         if id(value) not in self._objects and not isinstance(value, (*_PLAIN, type(None))):
             self._objects[id(value)] = value
-            if isinstance(value, MethodType):
+            if _is_method(value):
                 self.adopt(value.__self__)
             elif isinstance(value, functools.partial):
                 self.adopt(value.func)
@@ -105,8 +123,18 @@ class Outside:
                 # Sequential and its kin are read by iteration.
                 owner = self._binder.refer(value)
                 self._pin(self._read(value, "_parameters"), f"{owner}._parameters")
-                for _, layer, code in self._guard(self._read(value, "_modules"), f"{owner}._modules"):
+                for _, layer, code in self._guard(
+                    self._read(value, "_modules"), f"{owner}._modules"
+                ):
                     self._guard(layer, code)
+            elif isinstance(value, _COLLECTIONS) and not trees.is_container(value):
+                items = ".items()" if isinstance(value, Mapping) else ""
+                contents = list(value.items() if isinstance(value, Mapping) else value)
+                self._pin(contents, f"list({self._binder.refer(value)}{items})")
+            elif is_users_instance(value):
+                for name in _IMPLICIT_METHODS:
+                    if isinstance(method := getattr(type(value), name, None), FunctionType):
+                        self.blind(method)
         return value
 
     def _read(self, owner: Any, name: str) -> Any:
@@ -129,7 +157,7 @@ class Outside:
         if id(value) in self._objects:
             return True
         local = id(value) in self._made or isinstance(value, tuple)
-        return not local and not is_library(type(value).__module__)
+        return not local and is_users_instance(value)
 
     def watch(self, value: Any, code: str, name: str) -> Any:
         """What the function sees of `value`, which `code` reads again on each call."""
@@ -159,7 +187,7 @@ class Outside:
             binder.require(f"{code} == {binder.refer(set(value))}")
         elif isinstance(value, _PLAIN):
             binder.require_same(code, value)
-        elif isinstance(value, MethodType):
+        elif _is_method(value):
             found = binder.let(code)
             for part in ("__func__", "__self__"):
                 binder.require(f"{found}.{part} is {binder.refer(getattr(value, part))}")
@@ -214,8 +242,7 @@ class Outside:
         self._pin(value, self._binder.refer(value))
 
     def blind_names(self, names: frozenset[str]) -> None:
-        # Any layer that blind code reaches may be called.
-        self._blind_names |= {"forward", *(name for name in names if not name.startswith("__"))}
+        self._blind_names |= {name for name in names if not name.startswith("__")}
 
     def _pin(self, value: Any, code: str) -> None:
         """Guards `value` itself, since blind code has not been given a stand-in for it."""
@@ -262,7 +289,7 @@ class Outside:
             self._blind_names.add("forward")
         elif hasattr(value, "__wrapped__"):
             self.blind(value.__wrapped__)
-        elif callable(value) and not is_library(type(value).__module__):
+        elif callable(value) and is_users_instance(value):
             self._blind_names.add("__call__")
 
     def global_code(self, function: FunctionType, name: str) -> str:
@@ -296,4 +323,4 @@ class Outside:
 
 def _holds_settings(value: Any) -> bool:
     plain = isinstance(value, ModuleType | type) or type(value).__name__.endswith("Namespace")
-    return plain or not is_library(type(value).__module__)
+    return plain or is_users_instance(value)

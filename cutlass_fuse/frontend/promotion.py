@@ -134,11 +134,10 @@ def relabelled(operand: Any, dtype: DType) -> Traced:
     value = held(operand, dtype)
     if value.dtype is dtype:
         return Traced(value)
-    match value.definition:
-        case nodes.Constant(number, varies) if dtype.compute is not dtype:
-            return Traced(builder.cast(builder.constant(number, dtype.compute, varies), dtype))
-        case nodes.Pointwise(op) if op.result is None:
-            return Traced(builder.pointwise(op, *value.operands, dtype=dtype))
+    if dtype.compute is dtype or isinstance(value.definition, nodes.Constant):
+        return Traced(builder.cast(value, dtype))
+    if isinstance(value.definition, nodes.Pointwise) and value.definition.op.result is None:
+        return Traced(builder.pointwise(value.definition.op, *value.operands, dtype=dtype))
     one = builder.constant(1, dtype.compute)
     return Traced(builder.pointwise(ops.MUL, value, one, dtype=dtype))
 
@@ -166,7 +165,9 @@ def apply(op: ops.Op, *operands: Any) -> Traced:
     conditions = []
     if op in (ops.WHERE, ops.BRANCH):
         conditions, operands = [truth(operands[0])], operands[1:]
-    dtype = result_type(operands)
+    dtype, weak = result_type(operands), all(map(is_weak, operands))
+    if weak and dtype is DType.bool and op in (ops.ADD, ops.SUB, ops.NEG):  # True + True is 2.
+        dtype = DType.i64
     if dtype.kind not in op.kinds:
         if op.promotes:
             dtype = DType.f32
@@ -175,7 +176,6 @@ def apply(op: ops.Op, *operands: Any) -> Traced:
                 f"`{op.name}` does not take {dtype} operands",
                 hint=f"it takes {' or '.join(op.kinds)} tensors; convert with `.to`",
             )
-    weak = all(map(is_weak, operands))
     if weak:
         dtype = weak_dtype(dtype.kind)
     elif op.is_predicate and dtype.kind == "int" and not all(_within(x, dtype) for x in operands):

@@ -17,7 +17,11 @@ Definition = TypeVar("Definition", bound=ast.FunctionDef | ast.Lambda)
 Node = TypeVar("Node", bound=ast.AST)
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-_READ_THE_FRAME = ("locals", "vars", "globals", "eval", "exec", "dir")
+_ARITHMETIC: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow",
+    ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.BitOr: "or",
+}  # fmt: skip
+_READ_THE_FRAME = ("locals", "vars", "globals", "dir")
 
 
 def rewrite(function: Definition) -> Definition:
@@ -118,7 +122,7 @@ class _Expressions(ast.NodeTransformer):
         name = node.func.id if isinstance(node.func, ast.Name) else None
         if name == "super" and not node.args and self._receiver:  # It may now be in a lambda.
             return _parsed(f"super(__class__, {self._receiver})", node)[0].value  # type: ignore[no-any-return]
-        if name in _READ_THE_FRAME:
+        if name in ("eval", "exec") or (name in _READ_THE_FRAME and not node.args):
             return node
         call = _hook("call", node, node.func, *node.args)
         call.keywords = node.keywords
@@ -145,6 +149,22 @@ class _Expressions(ast.NodeTransformer):
         for value in reversed(node.values[:-1]):
             result = _hook(hook, node, value, _lambda(result))
         return result
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if type(node.op) not in _ARITHMETIC:
+            return node
+        name = _placed(ast.Constant(_ARITHMETIC[type(node.op)]), node)
+        return _hook("arithmetic", node, name, node.left, node.right)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.target, ast.Name) or type(node.op) not in _ARITHMETIC:
+            return node
+        target = _placed(ast.Name(node.target.id, ast.Load()), node.target)
+        name = _placed(ast.Constant("i" + _ARITHMETIC[type(node.op)]), node)
+        value = _hook("arithmetic", node, name, target, node.value)
+        return ast.copy_location(ast.Assign([node.target], value), node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)

@@ -10,7 +10,7 @@ import warnings
 from types import CodeType
 from typing import Any
 
-from cutlass_fuse.frontend.bytecode import fingerprint
+from cutlass_fuse.frontend.bytecode import fingerprint, names_in
 from cutlass_fuse.frontend.rewrite import rewrite
 
 Definition = ast.FunctionDef | ast.Lambda
@@ -27,13 +27,12 @@ def _rewritten(code: CodeType, filename: str) -> CodeType | None:
     linecache.checkcache(filename)
     candidates = _definitions("".join(linecache.getlines(filename))).get(code.co_firstlineno, [])
     # pytest compiles `assert` its own way, so such code cannot be compared with its source.
-    marks = fingerprint(code)
-    from_pytest = "'@pytest_ar'" in marks
+    from_pytest = "@pytest_ar" in names_in(code).read
     for node in candidates:
         if getattr(node, "name", "<lambda>") == code.co_name:
             node = copy.deepcopy(node)
             _mangle(node, code.co_qualname)
-            if from_pytest or fingerprint(_compile(node, code)) == marks:
+            if from_pytest or fingerprint(_compile(node, code)) == fingerprint(code):
                 return _compile(rewrite(node), code)
     return None
 
@@ -72,6 +71,7 @@ def _compile(node: Definition, original: CodeType) -> CodeType:
     else:
         is_global = node.name not in original.co_freevars
         enclosing.body = [ast.Global([node.name]), node] if is_global else [node]
+    code: CodeType
     flags = original.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):  # Python has given them once already.
         code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", flags, True)

@@ -81,6 +81,7 @@ class Tracer:
         self.draws = 0
         self.unset: dict[str, FusionError] = {}  # why control flow left a variable without a value
         self.example: Any = None  # the first tensor seen: the others are of its library and device
+        self.example_has_axes = False  # torch lets one without them be on the CPU, beside a GPU's
         self.python_float = DType.f32  # what holds a Python float that differs between elements
         self.grad_enabled = True  # for the caller; tracing itself starts with gradients on
         self._describe = describe
@@ -97,7 +98,10 @@ class Tracer:
         value = self.builder.input(dtype, shape, label)
         self.operands[value] = operand
         if dtype is DType.f64:
-            self.python_float = dtype
+            self.example_has_axes = (
+                False  # torch lets one without them be on the CPU, beside a GPU's
+            )
+        self.python_float = dtype
         return value
 
     def open_scope(self, mask: Traced, is_loop: bool = False) -> None:

@@ -25,6 +25,10 @@ class Sizes(tuple[int, ...]):
     def numel(self) -> int:
         return Size(math.prod(self))
 
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        return Sizes(found) if isinstance(key, slice) else found
+
 
 class Traced:
     """A tensor of the program. Its methods and operators are the functions of `library`.
@@ -131,25 +135,25 @@ class Traced:
         return "cuda" in str(self.device).lower()
 
     @property
-    def T(self) -> Any:
+    def T(self) -> Traced:
         return self.permute(*reversed(range(self.ndim)))
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> Traced:
         return self.transpose(-2, -1)
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Traced:
         return self.detach()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Traced]:
         return functools.partial(_call_method, name, find_method(name), self)
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return Size(self.extents[0])
 
     def __iter__(self) -> Iterator[Traced]:
-        return iter(self.unbind(0))
+        yield from METHODS["unbind"](self)
 
     def __bool__(self) -> NoReturn:
         raise FusionError(
@@ -193,6 +197,7 @@ class Traced:
     if TYPE_CHECKING:
 
         def _operator(self, other: Any) -> Traced: ...
+        def __eq__(self, other: Any) -> Traced: ...  # type: ignore[override]
         def __neg__(self) -> Traced: ...
         def __invert__(self) -> Traced: ...
 

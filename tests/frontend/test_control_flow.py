@@ -38,7 +38,7 @@ def chain(x, y):
 def expressions(x, y):
     a = x if -1 < x <= y < 2 else -y
     b = (x > 0 and y) or 7
-    return a + b + (not x) + (x > 0 or y > 0) * 2 + (1.0 if x else 2.0)
+    return a + b + ((not x) + (not x > y)) + (x > 0 or y > 0) * 2 + (1.0 if x else 2.0)
 
 
 @scalar_function

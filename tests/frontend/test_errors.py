@@ -138,6 +138,12 @@ def appends(x):
         parts.append(x)  # here
 
 
+def extends(x):
+    parts = []
+    if x > 0:
+        parts += [x]  # here
+
+
 def stores(x):
     STATE.last = x  # here
 
@@ -179,6 +185,7 @@ def too_long(x):
         (asserts, "needs a compile-time value"),
         (raises, "a kernel cannot raise"),
         (appends, "only the elements that get here"),
+        (extends, "only the elements that get here"),
         (stores, "lives outside"),
         (reduces_in_a_loop, "element by element"),
         (multiplies_in_a_loop, "unroll the loop"),

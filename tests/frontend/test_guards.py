@@ -20,7 +20,7 @@ from support.tracing import assert_same, randn
 X = randn(4, 6)
 
 PROGRAM = """
-import dataclasses, functools, types, torch
+import collections, types
 
 g, sizes, table = 2.0, [1, 2], {"scale": 3.0, "bias": tensor(6)}
 cfg = types.SimpleNamespace(inner=types.SimpleNamespace(scale=0.5, weight=tensor(6, 6)))
@@ -36,7 +36,12 @@ class Scaler:
     def __call__(self, x):
         return x * self.twice + self.offset
 
-scaler, h = Scaler(), 1.0
+    def __iter__(self):
+        yield self.count
+
+scaler, h, counted = Scaler(), 1.0, Scaler()
+counted.count = 1
+extras, queue = collections.defaultdict(float, a=1.0), collections.deque([1.0])
 
 def inner(x, k=1):
     return x * g * k
@@ -62,6 +67,7 @@ def f(x):
     for layer in layers:
         x = x + layer * 2
     x = sum(map(mapped, [x])) + getattr(cfg, "extra", 0)
+    x = x + sum(extras.values()) + sum(queue) + sum(counted) + vars(cfg.inner)["scale"]
     return scaler(closure(x)) @ (c.weight + 1) + Scaler()(x)
 """
 
@@ -71,7 +77,8 @@ CHANGES = [
     "cfg.inner = types.SimpleNamespace(scale=0.5, weight=tensor(6, 6))", "cfg.inner.weight *= 2",
     "cfg.extra = 1", "W = tensor(6, 6)", "W += 1", "layers[1] *= 3", "layers.pop()", "change(5.0)",
     "def inner(x): return x - 1", "inner.__defaults__ = (2,)", "Scaler.factor = 4",
-    "inner.__code__ = (lambda x, k: x * 7).__code__", "scaler.offset = 0",
+    "inner.__code__ = (lambda x, k: x * 7).__code__", "scaler.offset = 0", "counted.count = 2",
+    "extras['b'] = 1", "queue[0] = 2",
 ]  # fmt: skip
 
 
@@ -180,9 +187,34 @@ def test_numbers_are_specialised_only_where_needed():
     assert traced.bind((X, 0.5, 2, 10), {}) is None
 
 
+def test_numbers_pass_through_builtins_unspecialised():
+    def f(x, scales):
+        return sum(x * abs(scale) * max(scale, 0.0) for _, scale in enumerate(reversed(scales)))
+
+    assert trace(f, (X, (1.0, 2.0))).bind((X, (-3.0, 4.0)), {})[1:] == [4.0, 4.0, 3.0, 0.0]
+
+
+def test_fused_methods_and_decorated_helpers_are_inlined():
+    class Layer:
+        @cf.fuse
+        def inner(self, x):
+            return x * self.scale
+
+        @torch.no_grad()
+        def rectified(self, x):
+            return x if x > 0 else 0
+
+    layer, fused = Layer(), cf.fuse(lambda layer, x: layer.inner(layer.rectified(x)))
+    for layer.scale in (2.0, 3.0):
+        assert_same(fused(layer, X), X.relu() * layer.scale)
+        assert fused.fusion(layer, X) is fused.fusion(layer, X)
+
+
 def test_sizes_become_parameters():
     def f(x):
-        m = len(x)
+        m, share = len(x), 1.0
+        share /= m
+        x = x * share * (1.0 / x.shape[:1].numel())
         return x.mean(0) + x.var(0) * (m - 1) ** -0.5 / math.sqrt(x.numel()) + max(m, 2) + float(m)
 
     def literals(m):

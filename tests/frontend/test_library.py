@@ -35,7 +35,7 @@ OPERANDS = {
 POINTWISE = [
     lambda x, y: (x + y, x - y, x * y, x / y, x // y, x % y, -x, +x, abs(x)),
     lambda x: (2 + x, 2 - x, 2 * x, 2 / x, 2 // x, 2 % x, 2**x, 3**x, x / 4, x / 3),
-    lambda x, y: (x < y, x <= 0, x > y, 0 >= x, x == y, x != y),
+    lambda x, y: (x < y, x <= 0, x > y, x >= y, x == y, x != y),
     lambda k: (k & 3, k | 3, k ^ 3, ~k, k << 2, k >> 1, k // 2, k % 3, k**2, k**5, k / 2),
     lambda x: [x**p for p in (0, 1, 2, 3, 4, 5, 0.5, -0.5, -1, -2, 1.5, 2.0)],
     lambda x, s, n: (x.abs() ** s, x**n, x * s + n, x / math.sqrt(n), x * (1 - s) ** -n),
@@ -82,6 +82,7 @@ VIEWS = [
     lambda x, y: (torch.cat([x, y]), torch.cat((x, y[:, :2]), -1), torch.stack([x, y], -1)),
     lambda x: (x.repeat_interleave(2, -1), x.repeat_interleave(3), x.repeat(2, 1, 3), x.tile(2)),
     lambda x: (x.roll(2, 1), x.roll((-1, 7), (0, 1)), x.roll(5), x.flip(1), x[:2].flip(0, 1)),
+    lambda t: (F.pad(t, (1, 2)), F.pad(t, (0, -2, -1, 3), value=0.5)),
     lambda x, v: torch.broadcast_tensors(x, v),
     lambda t: t.reshape(*t.shape[:-1], 2, t.size(-1) // 2) / t.numel() * len(t) * t.dim(),
     lambda z: (z[None], z.reshape(1, 1), z.flatten(), z.squeeze(0), z.sum(0), z.argmax(), z[...]),
@@ -137,6 +138,7 @@ PRODUCTS = [
     lambda x, w, v, s: (torch.addmm(v[:5], x, w.T), v[:5].addmm(x, w.T, beta=s, alpha=2)),
     lambda x, w, odd: torch.addmm(odd[:5], x, w.T, beta=0),
     lambda t, u, v: torch.baddbmm(v[:3], t, u, alpha=0.5),
+    lambda x, w, t: (torch.cdist(x, w), torch.cdist(t, w).argmin(-1).double()),
     lambda empty, w: (empty @ w.T, empty.T @ empty),
     lambda t, w: (torch.einsum("bsk,nk->bsn", t, w), torch.einsum("...k,nk", t, w)),
     lambda t, u: (torch.einsum("bik,bkj->jbi", t, u), torch.einsum("bik,bkj->ij", [t, u])),
@@ -197,7 +199,7 @@ def test_matches_torch_with_no_source_to_read(case):
 
 
 @pytest.mark.parametrize(
-    "case",  LAYERS + PRODUCTS, ids=lambda f: f"line{f.__code__.co_firstlineno}"
+    "case", LAYERS + PRODUCTS, ids=lambda f: f"line{f.__code__.co_firstlineno}"
 )
 def test_composites_have_torchs_gradients(case):
     def gradients(function):
@@ -271,6 +273,15 @@ def test_grouped_mm_multiplies_each_group_by_its_own_matrix():
     expected = torch.cat([x[:2] @ w[0], x[2:6] @ w[2], 0 * x[6:] @ w[0]])
     assert_same(cf.fuse(lambda x, w, o: cf.grouped_mm(x, w, offs=o))(x, w, offsets), expected)
     assert_same(cf.grouped_mm(x, w, offs=offsets), expected)
+
+
+def test_scaled_mm_multiplies_fp8_operands():
+    def layer(x, w, row, column):
+        return torch._scaled_mm(x, w.T, row, column, out_dtype=torch.float32)
+
+    x, w = (randn(16, 32, seed=seed).to(torch.float8_e4m3fn) for seed in (0, 1))
+    row, column = randn(16, 1).float(), randn(1, 16).float()
+    assert_same(cf.fuse(layer)(x, w, row, column), x.float() @ w.float().T * row * column)
 
 
 def test_dropout_follows_torchs_generator_unless_seeded():

@@ -6,6 +6,7 @@ from typing import Any
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.arguments import axis_of, check_choice
 from cutlass_fuse.frontend.library.pointwise import clamp, is_literal, scaled, update, where
+from cutlass_fuse.frontend.library.views import chunk
 from cutlass_fuse.frontend.operation import operation
 from cutlass_fuse.frontend.promotion import apply
 from cutlass_fuse.frontend.values import Traced
@@ -29,10 +30,10 @@ def _register(name: str, formula: Callable[[Traced], Traced]) -> None:
 _register("relu", lambda x: apply(ops.RELU, x))
 _register("silu", lambda x: apply(ops.SILU, x))
 _register("mish", lambda x: apply(ops.MISH, x))
-_register("relu6", lambda x: hardtanh(x, 0, 6))
-_register("selu", lambda x: elu(x, _SELU_ALPHA) * _SELU_SCALE)
-_register("hardsigmoid", lambda x: hardtanh(x + 3, 0, 6) * (1 / 6))
-_register("hardswish", lambda x: x * hardtanh(x + 3, 0, 6) * (1 / 6))
+_register("relu6", lambda x: x.hardtanh(0, 6))
+_register("selu", lambda x: x.elu(_SELU_ALPHA) * _SELU_SCALE)
+_register("hardsigmoid", lambda x: (x + 3).hardtanh(0, 6) * (1 / 6))
+_register("hardswish", lambda x: x * (x + 3).hardtanh(0, 6) * (1 / 6))
 
 
 @operation()
@@ -114,5 +115,5 @@ def glu(input: Traced, dim: Any = -1) -> Traced:
     axis = axis_of(dim, input.ndim)
     if input.extents[axis] % 2:
         raise FusionError(f"`glu` cannot halve axis {axis} of {input.extents}", "make it even")
-    value, gate = input.chunk(2, axis)
+    value, gate = chunk(input, 2, axis)
     return apply(ops.MUL, value, gate.sigmoid())

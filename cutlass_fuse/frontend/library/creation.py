@@ -12,7 +12,7 @@ from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.binding import Seed
 from cutlass_fuse.frontend.library import views
 from cutlass_fuse.frontend.library.activations import stored
-from cutlass_fuse.frontend.library.arguments import check_kind, integer, integers
+from cutlass_fuse.frontend.library.arguments import check_choice, check_kind, integer, integers
 from cutlass_fuse.frontend.library.indexing import positions
 from cutlass_fuse.frontend.library.pointwise import cast, is_literal, masked_fill, scaled, where
 from cutlass_fuse.frontend.numbers import derive
@@ -87,6 +87,31 @@ def arange(
 def eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None) -> Traced:
     diagonal = positions(integer(n))[:, None].eq(positions(integer(n if m is None else m)))
     return cast(diagonal, dtype_named(dtype, DType.f32))
+
+
+@operation(method=False)
+def pad(input: Traced, pad: Any, mode: str = "constant", value: Any = None) -> Traced:
+    check_choice("mode", mode, ("constant",))
+    widths = integers(pad)
+    if len(widths) % 2 or len(widths) > 2 * input.ndim:
+        raise FusionError(f"cannot pad {input.extents} by {widths}", "give two widths for an axis")
+    for axis, before, after in zip(
+        reversed(range(input.ndim)), widths[::2], widths[1::2], strict=False
+    ):
+        shape = input.extents
+        borders = [
+            new_full(
+                input,
+                (*shape[:axis], max(width, 0), *shape[axis + 1 :]),
+                0 if value is None else value,
+            )
+            for width in (before, after)
+        ]
+        kept = views.narrow(
+            input, axis, max(-before, 0), shape[axis] + min(before, 0) + min(after, 0)
+        )
+        input = views.cat([borders[0], kept, borders[1]], axis)
+    return input.clone()
 
 
 def _register_triangle(name: str, outside: ops.Op) -> None:

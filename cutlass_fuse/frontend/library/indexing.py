@@ -163,7 +163,7 @@ def _index_by_tensors(input: Traced, indices: dict[int, Any]) -> Traced:
     rows = indices[first].value
     one_a_row = input.ndim == len(indices) == 2 and rows.shape == wrapped[1].extents
     if one_a_row and isinstance(rows.definition, nodes.IotaOp) and rows.numel == len(input):
-        return gather(input, 1, wrapped[1][:, None])[:, 0].clone()  # type: ignore[no-any-return]
+        return gather(input, 1, wrapped[1][:, None])[:, 0].clone()
     flat = wrapped[0]
     for extent, index in zip(input.shape[first + 1 :], wrapped[1:], strict=False):
         flat = where((index >= 0) & (index < extent), flat * extent + index, -1)

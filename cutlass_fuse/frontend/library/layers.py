@@ -1,12 +1,13 @@
 """Softmax, normalisations and losses. None of them rounds on the way."""
 
+import operator
 from typing import Any
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.arguments import check_choice, check_kind, integers
 from cutlass_fuse.frontend.library.indexing import gather, look_up
-from cutlass_fuse.frontend.library.pointwise import clamp_min, square, where
+from cutlass_fuse.frontend.library.pointwise import clamp_min, square, sub, where
 from cutlass_fuse.frontend.library.reductions import (
     amax,
     converted,
@@ -16,6 +17,7 @@ from cutlass_fuse.frontend.library.reductions import (
     var,
     vector_norm,
 )
+from cutlass_fuse.frontend.numbers import derive
 from cutlass_fuse.frontend.operation import operation
 from cutlass_fuse.frontend.promotion import apply, relabelled
 from cutlass_fuse.frontend.values import Traced
@@ -137,7 +139,7 @@ def _class_loss(
 ) -> Traced:
     """Reduces the losses of the targets that count. Those of the others may be NaN."""
     counts = target.ne(ignore_index)
-    losses = apply(ops.BRANCH, counts, losses, 0)
+    losses = where(counts, losses, 0)
     if reduction != "mean":
         return _reduced(losses, reduction)
     one = relabelled(1.0, losses.element.compute)
@@ -175,12 +177,15 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise FusionError(f"`label_smoothing` is {label_smoothing}", "give a value from 0 to 1")
     logits = _classes_last(input, weight)
-    normaliser, smoothing = logsumexp(logits, -1), label_smoothing / logits.shape[-1]
+    normaliser, smoothing = (
+        logsumexp(logits, -1),
+        derive(operator.truediv, label_smoothing, logits.shape[-1] or 1),
+    )
 
     def expected(shares: Traced | None) -> Traced:
         """The sum over classes of `shares * -log_softmax`, with no second pass over the logits."""
         if shares is None:
-            return normaliser * logits.shape[-1] - total(logits, -1)
+            return sub(normaliser * logits.shape[-1], total(logits, -1))
         return normaliser * total(shares, -1) - total(logits * shares, -1)
 
     if target.extents == input.extents and target.element.kind == "float":

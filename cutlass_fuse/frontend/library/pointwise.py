@@ -96,7 +96,7 @@ _POWERS: dict[float, Callable[[Any], Any]] = {
     1: lambda x: x.clone(),
     2: lambda x: x * x,
     3: lambda x: x * x * x,
-    4: lambda x: square(x * x),
+    4: lambda x: (x * x).square(),
     0.5: lambda x: x.sqrt(),
     -0.5: lambda x: x.rsqrt(),
     -1: lambda x: x.reciprocal(),
@@ -224,7 +224,7 @@ def xlogy(input: Any, other: Any) -> Traced:
 def nan_to_num(input: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
     if input.element.kind != "float":
         return clone(input)
-    largest = float(ml_dtypes.finfo(input.element.numpy).max)
+    largest = float(ml_dtypes.finfo(input.element.numpy).max)  # type: ignore[no-untyped-call]
     result = where(input.isnan(), 0.0 if nan is None else nan, input)
     result = where(input == math.inf, largest if posinf is None else posinf, result)
     return where(input == -math.inf, -largest if neginf is None else neginf, result)

@@ -3,6 +3,7 @@
 import math
 import string
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import numpy as np
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library import views
-from cutlass_fuse.frontend.library.arguments import check_kind
-from cutlass_fuse.frontend.library.pointwise import cast, scaled
+from cutlass_fuse.frontend.library.arguments import check_choice, check_kind
+from cutlass_fuse.frontend.library.pointwise import add, cast, scaled, where
 from cutlass_fuse.frontend.library.reductions import total
+from cutlass_fuse.frontend.numbers import concrete
 from cutlass_fuse.frontend.operation import operation
 from cutlass_fuse.frontend.promotion import as_traced, relabelled
 from cutlass_fuse.frontend.tracer import current
@@ -120,7 +122,7 @@ def _added(product: Traced, addend: Any, beta: Any = 1, alpha: Any = 1) -> Trace
     result: Traced = scaled(product, alpha)
     if addend is None or beta == 0:  # As in BLAS, NaN in an addend that is left out does not show.
         return result
-    result = result + scaled(_autocast(addend), beta)
+    result = add(result, _autocast(addend), alpha=beta)
     if result.extents != product.extents:
         raise FusionError(f"cannot add {addend.extents} to a product of shape {product.extents}")
     return result
@@ -172,6 +174,38 @@ def grouped_mm(
             hint="give the end of each group, as `counts.cumsum(0)` does",
         )
     return _typed(_product(a.value, b.value, cast(offs, DType.i32).value), out_dtype)
+
+
+@operation("_scaled_mm", method=False)
+def scaled_mm(
+    input: Traced,
+    mat2: Traced,
+    scale_a: Traced,
+    scale_b: Traced,
+    bias: Traced | None = None,
+    out_dtype: Any = None,
+    use_fast_accum: bool = False,
+) -> Traced:
+    """`torch._scaled_mm`, with one scale for each tensor, or for each row and column."""
+    tracer, options = current(), current().options
+    tracer.options = replace(options, fast_accumulation=options.fast_accumulation or use_fast_accum)
+    try:
+        product = mm(input, mat2)
+    finally:
+        tracer.options = options
+    return _typed(_added(product * scale_a * scale_b, bias), out_dtype or input.element)
+
+
+@operation(method=False)
+def cdist(
+    x1: Traced, x2: Traced, p: Any = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary"
+) -> Traced:
+    """Euclidean distances, always by way of a product, as torch's are from 26 rows on."""
+    check_choice("p", concrete(p), (2,))
+    modes = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist")
+    check_choice("compute_mode", compute_mode, modes)
+    squares = total(x1 * x1, -1, True) - 2 * matmul(x1, x2.mT) + total(x2 * x2, -1)[..., None, :]
+    return where(squares <= 0, 0, squares.sqrt())
 
 
 @operation(method=False)

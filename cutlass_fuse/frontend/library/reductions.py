@@ -176,7 +176,7 @@ def vector_norm(
         return total(x.abs() if order else x.abs().sign(), dim, keepdim)
     powers = total(power(x if order == 2 else x.abs(), order), dim, keepdim)
     # The same value as the root alone, with torch's gradient of zero at the origin.
-    return apply(ops.BRANCH, powers == 0, 0, power(powers, 1 / order))
+    return apply(ops.WHERE, powers == 0, 0, power(powers, 1 / order))
 
 
 @operation()
