@@ -2,8 +2,8 @@
 
 from cutlass_fuse.emitters.code import held_type
 from cutlass_fuse.emitters.indices import address_text, conjunction
-from cutlass_fuse.emitters.visitor_plan import Cells
 from cutlass_fuse.emitters.visitor_section import SectionText, plus
+from cutlass_fuse.emitters.visitor_values import Cells
 from cutlass_fuse.ir.nodes import Reduction, Val
 
 

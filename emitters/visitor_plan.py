@@ -1,6 +1,5 @@
 """Decides where a visitor computes each value, and shares out its shared memory.
 
-Rows and columns are the tensor cores': with swapped operands, rows run along the product's N.
 A group of 128 threads takes its blocks of 64 rows in turn. It crosses each in *steps*, which are
 what TMA moves and what barriers separate, and a step in *chunks*, which are what it loads, computes
 and stores at once.
@@ -9,29 +8,15 @@ and stores at once.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cutlass_fuse.emitters.expressions import (
-    Variables,
-    dependencies,
-    index_variables,
-    instructions,
-    looked_up,
-)
+from cutlass_fuse.emitters.expressions import instructions
 from cutlass_fuse.emitters.visitor_access import BLOCK_ROWS, Access
+from cutlass_fuse.emitters.visitor_values import LEAST_COLUMNS, SectionPlan
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.template import GemmTemplate
-from cutlass_fuse.ir.index import Index
-from cutlass_fuse.ir.nodes import CastOp, Pointwise, Val, exprs_for
-from cutlass_fuse.ir.program import (
-    Accumulator,
-    Epilogue,
-    Load,
-    Partial,
-    Section,
-    Store,
-    TileFold,
-)
+from cutlass_fuse.ir.nodes import Val
+from cutlass_fuse.ir.program import Epilogue, Load
 
-_STEPS = (64, 32, 16, 8)  # columns
+_STEPS = (64, 32, 16, LEAST_COLUMNS)
 _MOST_LOAD_STAGES = 8
 _MOST_STORE_STAGES = 4
 
@@ -40,152 +25,11 @@ _PRODUCER_INSTRUCTIONS = 10
 _PRODUCER_LOADS = 4
 # A column's formula this short is repeated by every thread, which beats reading its result.
 _TRIVIAL_INSTRUCTIONS = 2
-_FOLD_INSTRUCTIONS = 3  # for each element, in a typical reducer
 # Past this many instructions in a thread, unrolling costs more compile time and instruction cache
 # than the two instructions for each element that a real loop adds.
 _UNROLLED_INSTRUCTIONS = 5000
 # What the accumulators and a chunk's inputs may take together; the rest is for addresses and sums.
 _REGISTERS = 216
-
-
-@dataclass(eq=False)
-class Cells:
-    """A `Partial`, with its cell in the tensor cores' terms."""
-
-    partial: Partial
-    rows: int
-    columns: int
-    scratch_offset: int = 0
-
-    def scratch_bytes(self, step: int) -> int:
-        """What the four warps of a group leave for each other in one step."""
-        fields = {"argmax": 2, "argmin": 2, "logsumexp": 2, "deviation": 3}
-        reducer = fields.get(self.partial.kind, 1) * max(
-            4, self.partial.value.dtype.compute.itemsize
-        )
-        return 0 if self.rows == 1 else 4 * reducer * (step if self.columns == 1 else 1)
-
-
-class SectionPlan:
-    """A section's values, classed by the variables that they depend on.
-
-    `scalars`, `rows` and `columns` hold the values that do not vary over the whole tile, but feed
-    one that does. Threads compute those that are left there; the others come through shared memory.
-    """
-
-    def __init__(self, epilogue: Epilogue, section: Section, template: GemmTemplate) -> None:
-        self.section = section
-        axes = (epilogue.row, section.column)
-        self.row, self.column = axes[::-1] if template.swap else axes
-        self.row_start, self.column_start = (
-            (section.start, 0) if template.swap else (0, section.start)
-        )
-        self.cells = [_cells(partial, section, template) for partial in section.partials]
-        self.results = [value for store in section.stores for value in store.values]
-        self.results += [partial.value for partial in section.partials]
-        self.results += [value for store in section.stores for value in looked_up(store.address)]
-        self._tile_rows = None if template.grouped or self.row_start else template.tile_rows
-        self.columns_need_row = False
-        self.variables = dependencies(self.results, frozenset(axes), self._variables_of)
-
-        per_element = [value for value in self.variables if self._axes(value) == (True, True)]
-        used = [*(operand for value in per_element for operand in value.operands), *self.results]
-        self.scalars: list[Val] = []
-        self.rows: list[Val] = []
-        self.columns: list[Val] = []
-        for value in dict.fromkeys(used):
-            match self._axes(value):
-                case True, False:
-                    self.rows.append(value)
-                case False, True:
-                    self.columns.append(value)
-                case False, False:
-                    self.scalars.append(value)
-        self.accumulators: dict[Val, int] = {}  # with their halves
-        self.runs: dict[Val, int] = {}  # folds and what follows from them alone, with their lengths
-        folded = []
-        for value in per_element:
-            match value.definition:
-                case Accumulator(half):
-                    self.accumulators[value] = half
-                case TileFold(columns=columns):
-                    if template.swap or section.start % columns or template.tile_columns % columns:
-                        raise ValueError(f"runs of {columns} do not fit this tile and section")
-                    self.runs[value] = columns
-                    folded.append(value.operands)
-                case Pointwise() | CastOp() if self.runs:
-                    lengths = {self.runs.get(x) for x in value.operands if self._axes(x)[1]}
-                    if len(lengths) == 1 and (length := lengths.pop()):
-                        self.runs[value] = length
-        given = {*self.scalars, *self.rows, *self.columns, *self.runs}
-        self.cost = instructions(self.results, given)
-        self.cost += sum(instructions(each, given) + _FOLD_INSTRUCTIONS for each in folded)
-
-        # Accesses go a fragment at a time, unless their addresses look up something in each column.
-        self.loads = {
-            value: Access(load.buffer, load.address, self.row, self.column)
-            for value in per_element
-            if isinstance(load := value.definition, Load) and self._is_regular(load.address)
-        }
-        self.stores: list[tuple[Store, Access]] = []
-        self.scatters: list[Store] = []
-        for store in section.stores:
-            if self._is_regular(store.address):
-                count = len(store.values)
-                access = Access(store.buffer, store.address, self.row, self.column, count, True)
-                self.stores.append((store, access))
-            else:
-                self.scatters.append(store)
-
-        # Byte offsets: in the producer's slot of vectors, and in the area that a group fills.
-        self.fetched_rows: dict[Val, int] = {}
-        self.fetched_columns: dict[Val, int] = {}
-        self.filled_columns: dict[Val, int] = {}
-        self.chunk = _STEPS[-1]
-        self.unrolls = True
-
-    def _variables_of(self, index: Index) -> Variables:
-        """A vector for each sequence, as in `gate[:, None] * acc`, is one vector within a tile."""
-        variables = index_variables(index)
-        if self._tile_rows and variables >= {self.row, self.column}:
-            fine = [
-                (digit, scale)
-                for digit, scale in index.terms
-                if digit.source is not self.row or digit.divisor % self._tile_rows
-            ]
-            if self.row not in index_variables(Index(tuple(fine))):
-                self.columns_need_row = True
-                return variables - {self.row}
-        return variables
-
-    def _axes(self, value: Val) -> tuple[bool, bool]:
-        return self.row in self.variables[value], self.column in self.variables[value]
-
-    def _is_regular(self, address: Index) -> bool:
-        return not any(self._axes(value)[1] for value in looked_up(address))
-
-    @property
-    def accesses(self) -> list[Access]:
-        return [*self.loads.values(), *(access for _, access in self.stores)]
-
-    @property
-    def boxed_loads(self) -> list[Access]:
-        return [access for access in self.loads.values() if access.box_offset is not None]
-
-    @property
-    def boxed_stores(self) -> list[Access]:
-        return [access for _, access in self.stores if access.box_offset is not None]
-
-
-def _cells(partial: Partial, section: Section, template: GemmTemplate) -> Cells:
-    sizes = (partial.rows, partial.columns)
-    rows, columns = sizes[::-1] if template.swap else sizes
-    fits = rows in (1, BLOCK_ROWS) and template.tile_columns % columns == 0
-    fits &= columns == 1 or columns % _STEPS[-1] == 0
-    fits &= section.start % partial.columns == 0 and not (template.grouped and rows > 1)
-    if not fits or (partial.kind.startswith("arg") and sizes.count(1) != 1):
-        raise ValueError(f"{partial.kind} over cells of {sizes} does not fit this tile and section")
-    return Cells(partial, rows, columns)
 
 
 @dataclass
@@ -272,8 +116,7 @@ def _place_vectors(plan: VisitorPlan) -> None:
         return True
 
     def stage(section: SectionPlan, value: Val, along_columns: bool) -> bool:
-        loads = sum(isinstance(expr, Load) for expr in exprs_for([value]))
-        cost = instructions([value])
+        loads, cost = efforts[value]
         if not loads and (cost <= _TRIVIAL_INSTRUCTIONS or not along_columns):
             return False
         fetches = template.has_tma and cost <= _PRODUCER_INSTRUCTIONS and loads <= _PRODUCER_LOADS
@@ -284,9 +127,25 @@ def _place_vectors(plan: VisitorPlan) -> None:
         return place(value, template.tile_columns, plan.filled, section.filled_columns)
 
     for section in plan.sections:
+        efforts = _efforts(section)
         section.columns = [value for value in section.columns if not stage(section, value, True)]
         section.rows = [value for value in section.rows if not stage(section, value, False)]
         section.scalars = [value for value in section.scalars if not stage(section, value, False)]
+
+
+def _efforts(section: SectionPlan) -> dict[Val, tuple[float, float]]:
+    """The loads and instructions behind each value that is not computed for every element.
+
+    What a formula uses twice counts twice, which keeps this to one pass.
+    """
+    efforts: dict[Val, tuple[float, float]] = {}
+    for value, variables in section.variables.items():
+        if not (section.row in variables and section.column in variables):
+            before = [efforts[operand] for operand in set(value.operands)]
+            own = (isinstance(value.definition, Load), instructions([value], value.operands))
+            loads, cost = map(sum, zip(own, *before, strict=True))
+            efforts[value] = (float(loads), cost)
+    return efforts
 
 
 def _choose_step(plan: VisitorPlan) -> None:
@@ -411,8 +270,7 @@ def _registers(section: SectionPlan, template: GemmTemplate) -> tuple[float, flo
 def _choose_chunk(plan: VisitorPlan, section: SectionPlan) -> None:
     """Takes the widest chunk whose inputs fit in registers, so that loads run far ahead of use."""
     template = plan.template
-    cost = section.cost + _FOLD_INSTRUCTIONS * len(section.cells)
-    cost += len(section.loads) + len(section.results)
+    cost = section.cost
     section.unrolls = cost * plan.blocks * template.tile_columns / 2 <= _UNROLLED_INSTRUCTIONS
     fixed, per_column = _registers(section, template)
     widths = [plan.step, *section.runs.values()]

@@ -7,9 +7,13 @@ from cutlass_fuse.emitters.expressions import Scope
 from cutlass_fuse.emitters.indices import Sources, conjunction, digit_text
 from cutlass_fuse.emitters.operands import Operands
 from cutlass_fuse.emitters.visitor_access import Access
-from cutlass_fuse.emitters.visitor_plan import SectionPlan, VisitorPlan
+from cutlass_fuse.emitters.visitor_plan import VisitorPlan
+from cutlass_fuse.emitters.visitor_values import SectionPlan
 from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.ir.program import Epilogue, Load
+
+
+_NOTHING: Sources = {}
 
 
 def plus(text: str, offset: int) -> str:
@@ -72,7 +76,7 @@ class SectionText:
     def inside(self, axis: str, position: str | None = None) -> str:
         return f"within({position or axis}, {self.rows if axis == 'row' else self.columns})"
 
-    def scope(self, in_bounds: str = "true", known: Sources = {}) -> Scope:
+    def scope(self, in_bounds: str = "true", known: Sources = _NOTHING) -> Scope:
         variables: Sources = {
             self.batch: "tile.batch",
             self.own.row: "row",
@@ -80,7 +84,7 @@ class SectionText:
         }
         return Scope(self.code, self.operands, {**variables, **known}, in_bounds)
 
-    def column_scope(self, known: Sources = {}) -> Scope:
+    def column_scope(self, known: Sources = _NOTHING) -> Scope:
         """For values that are the same in all rows of the tile."""
         if not self.own.columns_need_row:
             return self.scope(self.inside("column"), known)
@@ -102,7 +106,8 @@ class SectionText:
 
     def write_vector_entries(self, axis: str, offsets: Mapping[Val, int], area: str) -> None:
         """Puts the values of the tile's row or column `own + base` in shared memory."""
-        self.code.line(f"const int {axis} = first_{axis} + own + base;")
+        # Added in 64 bits, `base` becomes the constant offset of an address.
+        self.code.line(f"const long long {axis} = 1LL * (first_{axis} + own) + base;")
         slot = "own + base" if axis == "row" else f"column_slot<{self.run}>(own) + base"
         scope = self.scope(self.inside("row")) if axis == "row" else self.column_scope()
         texts = scope.compute(offsets)

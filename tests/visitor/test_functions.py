@@ -5,8 +5,10 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import cutlass_fuse as cf
+from cutlass_fuse.gemm.target import target_for
 from support.configs import AMPERE, COOPERATIVE, PINGPONG, SWAPPED
 from support.devices import open_device
+from support.epilogues import Bench
 from support.reference import exact, matches, random_array
 
 
@@ -139,6 +141,16 @@ def test_a_long_program_is_a_real_loop(device):
         result = device.run(cf.fuse(chain).with_config(PINGPONG), x, w)
     assert matches(result, chain(exact(x), exact(w)))
     assert device.launches[0].resources.instructions < 8 * 2000
+
+
+def test_thousands_of_ops_are_emitted_without_recursion():
+    bench = Bench(64, 64)
+    value, vector = bench.acc, bench.load(bench.column)
+    for _ in range(2500):
+        vector = vector * 0.75
+        value = value + vector
+    bench.store(bench.rows(), value)
+    assert bench.visitor(PINGPONG, target_for("sm_90a")).source.count("const float") >= 5000
 
 
 def swiglu(x, w, b):
