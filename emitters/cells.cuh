@@ -9,7 +9,8 @@
 
 namespace cutfuse {
 
-template <int Columns, class Reducer> CUTFUSE_INLINE Reducer& kept(unsigned scratch, int warp, int column) {
+template <int Columns, class Reducer>
+CUTFUSE_INLINE Reducer& kept(unsigned scratch, int warp, int column) {
   return in_shared<Reducer>(scratch + (warp * Columns + column) * sizeof(Reducer));
 }
 
@@ -27,14 +28,18 @@ template <class Reducer> CUTFUSE_INLINE Reducer choose(bool first, Reducer a, Re
 // a lane gives its partner half of its columns and takes over the other half, so K columns cost
 // about K shuffles rather than 3 K. `k` is the first of the columns that this lane still has.
 template <int Columns, int Distance = 4, class Reducer, int K>
-CUTFUSE_INLINE void merge_rows(Reducer (&columns)[K], unsigned scratch, int first, int k = 0, bool writes = true) {
+CUTFUSE_INLINE void merge_rows(Reducer (&columns)[K], unsigned scratch, int first, int k = 0,
+                               bool writes = true) {
   if constexpr (Distance == 32) {
 #pragma unroll
-    for (int i = 0; i < K; ++i)
-      if (writes) kept<Columns, Reducer>(scratch, warp_in_group(), first + own_column(k) + i) = columns[i];
+    for (int i = 0; i < K; ++i) {
+      const int column = first + own_column(k) + i;
+      if (writes) kept<Columns, Reducer>(scratch, warp_in_group(), column) = columns[i];
+    }
   } else if constexpr (K == 1) {
     columns[0].merge(shuffle(columns[0], Distance));
-    merge_rows<Columns, 2 * Distance>(columns, scratch, first, k, writes && !(lane_index() & Distance));
+    const bool lower = !(lane_index() & Distance);
+    merge_rows<Columns, 2 * Distance>(columns, scratch, first, k, writes && lower);
   } else {
     const bool upper = lane_index() & Distance;
     Reducer half[K / 2];
@@ -62,7 +67,8 @@ template <class Reducer> CUTFUSE_INLINE void keep_warp(Reducer reducer, unsigned
   if (lane_index() == 0) kept<1, Reducer>(scratch, warp_in_group(), 0) = reducer;
 }
 
-template <class Reducer, int Columns> CUTFUSE_INLINE Reducer merge_warps(unsigned scratch, int column) {
+template <class Reducer, int Columns>
+CUTFUSE_INLINE Reducer merge_warps(unsigned scratch, int column) {
   Reducer reducer = kept<Columns, Reducer>(scratch, 0, column);
 #pragma unroll
   for (int warp = 1; warp < 4; ++warp) reducer.merge(kept<Columns, Reducer>(scratch, warp, column));

@@ -122,7 +122,8 @@ struct Window {
   }
   CUTFUSE_INLINE int ahead(int k) const { return offset + column_offset(k); }
   CUTFUSE_INLINE bool has(int h, int origin, int ahead) const {
-    return row_inside[h] & (ahead < opaque(columns - origin)) & (!starts_before | (ahead >= -origin));
+    const bool has_started = !starts_before | (ahead >= -origin);
+    return row_inside[h] & has_started & (ahead < opaque(columns - origin));
   }
 };
 

@@ -90,7 +90,8 @@ template <class T, bool Largest> struct ArgExtreme {
     for (int i = 0; i < N; ++i)
       least[i] = values[i] = !items[i].valid ? none : Largest ? -items[i].value : items[i].value;
 #pragma unroll
-    for (int i = N - 1; i > 0; --i) least[(i - 1) / 2] = better<false>(least[(i - 1) / 2], least[i]);
+    for (int i = N - 1; i > 0; --i)
+      least[(i - 1) / 2] = better<false>(least[(i - 1) / 2], least[i]);
     // The winners are what is not at or above this: the least values, or if there are NaNs, those.
     const float above = fmaxf(__fadd_ru(least[0], __uint_as_float(1)), -greatest_float);
     const float bound = least[0] == least[0] ? above : -none;

@@ -119,12 +119,14 @@ CUTFUSE_INLINE void prefetch_tensor_map(TensorMap const& map) {
 #define CUTFUSE_TMA_AT(instruction)                                                             \
   asm volatile(instruction :: "l"(&map), "r"(box), "r"(barrier),                                \
                "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]) : "memory")
-#define CUTFUSE_LOAD(at) ".shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%0, " at "], [%2];"
+#define CUTFUSE_LOAD(at) \
+  ".shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%0, " at "], [%2];"
 #define CUTFUSE_STORE(at) ".global.shared::cta.bulk_group [%0, " at "], [%1];"
 #define CUTFUSE_PREFETCH(at) ".L2.global [%0, " at "];"
 
 template <class... Ints>
-CUTFUSE_INLINE void load_box(TensorMap const& map, unsigned box, unsigned barrier, Ints... coordinates) {
+CUTFUSE_INLINE void load_box(TensorMap const& map, unsigned box, unsigned barrier,
+                             Ints... coordinates) {
   CUTFUSE_TMA("cp.async.bulk.tensor.", CUTFUSE_LOAD);
 }
 

@@ -24,9 +24,8 @@ class Chunk:
         self.code = section.code
         self.count = section.own.chunk // 4  # a thread's columns
         self.known = dict(known)
-        self.needed = {
-            output for expr in exprs_for(values, known.keys()) for output in expr.outputs
-        }
+        exprs = exprs_for(values, section.scope(known=known))
+        self.needed = {output for expr in exprs for output in expr.outputs}
         self._read_columns()
         self._read_accumulators()
 

@@ -12,7 +12,6 @@ from cutlass_fuse.emitters.visitor_values import SectionPlan
 from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.ir.program import Epilogue, Load
 
-
 _NOTHING: Sources = {}
 
 

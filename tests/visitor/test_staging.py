@@ -63,7 +63,8 @@ def test_rings_wrap_over_many_tiles(make, config, mode):
     assert source.count("read_box<") == 2 and "write_box<" in source
 
 
-# Each pattern matches one statement of the visitor or of its headers. `\K` marks where it starts.
+# Each pattern matches one statement of the visitor or of its headers; `\K` marks where it starts.
+# The two `__syncwarp`s are not here: they only bring a warp's lanes together, and guard no data.
 SYNCHRONISATIONS = {
     "producer waits for the vectors' slot": (only_vectors, r"vectors.wait_until_empty\(\);"),
     "producer publishes vectors": (only_vectors, r"vectors.publish\(\);"),
