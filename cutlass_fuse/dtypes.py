@@ -1,5 +1,6 @@
 """Element types."""
 
+import builtins
 import enum
 from typing import Any, Literal
 
@@ -27,18 +28,27 @@ class DType(enum.Enum):
     f32 = ("float32", "float", np.float32)
     f64 = ("float64", "float", np.float64)
 
-    __hash__ = object.__hash__  # Enum's own runs in Python, and dtypes are in every cache key.
-
     def __init__(self, long_name: str, kind: Kind, scalar_type: Any) -> None:
         self.long_name = long_name
         self.kind = kind
         self.numpy: np.dtype[Any] = np.dtype(scalar_type)
         self.itemsize: int = self.numpy.itemsize
 
+    def __eq__(self, other: object) -> builtins.bool:
+        """torch's and NumPy's dtypes are equal too, since a traced `x.dtype` is one of those."""
+        return self is other or str(other).removeprefix("torch.") == self.long_name
+
+    __hash__ = object.__hash__  # Enum's own runs in Python, and dtypes are in every cache key.
+
     def __repr__(self) -> str:
         return self.name
 
     __str__ = __repr__
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy looks for this, and so takes a DType wherever it takes its own."""
+        return self.numpy
 
     @property
     def compute(self) -> "DType":

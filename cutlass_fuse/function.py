@@ -284,7 +284,6 @@ def fuse(
         with _located():
             if not callable(function):
                 raise FusionError(f"cannot fuse a {type(function).__name__}, which is no function")
-            _check_settings(mode, split_k)
             options, trace_options = Options(), frontend.TraceOptions()
             if isinstance(function, FusedFunction):
                 options, trace_options = function.options, function.trace_options
@@ -302,14 +301,6 @@ def fuse(
 
 def _given(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
-
-
-def _check_settings(mode: object, split_k: object) -> None:
-    if mode is GemmUniversalMode.Invalid or not isinstance(mode, GemmUniversalMode | None):
-        names = ", ".join(each.name for each in GemmUniversalMode if each.name != "Invalid")
-        raise FusionError(f"cannot run in mode {mode}", f"use cf.GemmUniversalMode's {names}")
-    if split_k is not None and (type(split_k) is not int or split_k < 1):
-        raise FusionError(f"split_k must be a positive integer, not {split_k!r}")
 
 
 def _with_winners(options: Options, device: Device) -> Options:

@@ -31,9 +31,11 @@ class Share:
         """Which of its result's partials an element goes to, and how many there are."""
         slot, count = ZERO, 1
         for variable, run in self.runs.items():
-            cell, _ = divmod(Index.of(variable), spans[variable.role])
-            cells = -(-run // spans[variable.role])
-            slot += (cell if run == variable.extent else divmod(cell, cells)[1]) * count
+            span = spans[variable.role]
+            cells = -(-run // span)
+            # A lone cell keeps its term, so that small problems run the same code as large ones.
+            extent = max(cells, 2) if run == variable.extent else cells
+            slot += Index(((Digit(variable, span, extent), count),) * (extent > 1))
             count *= cells
         for digit in self.rest:
             slot += Index(((digit, count),))

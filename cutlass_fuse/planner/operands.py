@@ -35,9 +35,12 @@ def _through_views(value: Val, place: Place) -> Iterator[Element]:
 class _Operand:
     """One side of a product, seen as batch entries of `lines` by `k` elements."""
 
-    def __init__(self, value: Val, is_right: bool, lines: int | None = None) -> None:
+    def __init__(
+        self, value: Val, is_right: bool, lines: int | None = None, in_groups: bool = False
+    ) -> None:
         self.value = value
         self.is_right = is_right
+        self.in_groups = in_groups
         all_lines, depth = value.shape[-2:][:: -1 if is_right else 1]
         batches = all_lines // lines if lines else value.numel // (all_lines * depth)
         self.variables = (
@@ -60,7 +63,7 @@ class _Operand:
         base = Pointer(home.buffer, address.constant * home.buffer.dtype.itemsize)
         matrix = Matrix(base, stride, k_stride, batch_stride)
         lines, k, batches = (variable.extent for variable in self.variables)
-        return accepts(matrix, lines, k, batches, target) or matrix
+        return accepts(matrix, lines, k, batches, target, in_groups=self.in_groups) or matrix
 
     def find(self, memory: Memory, target: Target) -> tuple[Matrix, Val] | str:
         """Looks under the views for a place where the operand is, will be, or could be written."""
@@ -115,7 +118,10 @@ def locate(
     batch = b.shape[0] if offsets else expr.output.numel // (size.m * size.n)
     is_plain = a.ndim == b.ndim == 2
     matrices, sources = [], []
-    for operand in (_Operand(a, is_right=False), _Operand(b, is_right=True)):
+    for operand in (
+        _Operand(a, is_right=False, in_groups=bool(offsets)),
+        _Operand(b, is_right=True),
+    ):
         found = operand.find(memory, target)
         if isinstance(found, str) and is_plain and not operand.is_right and not in_array:
             rows = operand.uneven_rows(memory)

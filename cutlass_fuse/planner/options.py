@@ -21,11 +21,11 @@ class Options:
     tuned: Callable[[str, Product], TileConfig | None] | None = None
 
     def __post_init__(self) -> None:
-        if self.mode is not None and not isinstance(self.mode, GemmUniversalMode):
-            raise FusionError(f"mode must be a cf.GemmUniversalMode, not {self.mode!r}")
-        if self.mode is GemmUniversalMode.Invalid:
+        modes = [mode for mode in GemmUniversalMode if mode is not GemmUniversalMode.Invalid]
+        if self.mode not in (None, *modes):
+            names = ", ".join(mode.name for mode in modes)
             raise FusionError(
-                "GemmUniversalMode.Invalid cannot be run", hint="leave mode out to have it chosen"
+                f"cannot run in mode {self.mode}", f"use cf.GemmUniversalMode's {names}"
             )
         if self.split_k is not None and (type(self.split_k) is not int or self.split_k < 1):
             raise FusionError(f"split_k must be a positive integer, not {self.split_k!r}")

@@ -64,7 +64,7 @@ def with_operand(y, rng, pool):
 
 def centred(y, rng):
     axis = rng.choice([-1, -1, 0])
-    return y - getattr(y, rng.choice(["mean", "amax", "logsumexp"]))(axis, keepdim=True)
+    return y - 0.75 * getattr(y, rng.choice(["mean", "amax", "logsumexp"]))(axis, keepdim=True)
 
 
 def result_of(y, rng):
