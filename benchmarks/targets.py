@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -65,7 +66,7 @@ def compiling() -> Iterator[Figure]:
         used = compiled(epilogue).gemms[0].resources
         name = f"SASS of {epilogue} at {CONFIG} (QuACK: {quack})"
         yield Figure(name, used.instructions, "instructions", int(1.1 * quack))
-        yield Figure("  spilled", used.spill_bytes, "bytes", 0)
+        yield Figure(f"spills of {epilogue}", used.spill_bytes, "bytes", 0)
 
 
 def planning() -> Iterator[Figure]:
@@ -119,6 +120,7 @@ def peers(device: str) -> Iterator[Figure]:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "unrolling")
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, CUTFUSE_CACHE_DIR=folder),

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
+from cutlass_fuse.cli.operands import Argument
 from cutlass_fuse.cli.records import CUBLAS
 from cutlass_fuse.cli.workloads import Workload
 from cutlass_fuse.specs import TensorSpec
-from cutlass_fuse.tuning.data import span
 from cutlass_fuse.tuning.race import Contestant
 from cutlass_fuse.tuning.tuner import Tuner
 
@@ -27,28 +27,31 @@ def versions(options: Sequence[str]) -> dict[str, str]:
     return {name: each.version for name in names for each in metadata.distributions(name=name)}
 
 
-def _tensor(spec: TensorSpec, address: int, device: str) -> Any:
+def _bytes(address: int, nbytes: int, device: str) -> Any:
     """Scratch memory as a torch tensor, so that all contestants read the same buffers."""
     import torch
 
-    nbytes = span(spec) * spec.dtype.itemsize
     interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
-    return raw.view(getattr(torch, spec.dtype.long_name)).as_strided(spec.shape, spec.strides)
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
 
 
 def _argument_sets(workload: Workload, tuner: Tuner, device: str) -> list[list[Any]]:
     """The function's arguments in each set of scratch buffers."""
-    scratch, arguments = tuner.scratch, workload.arguments
-    slots = [slot for slot, spec in enumerate(scratch.problem.inputs) if spec is not None]
-    tensors = [place for place, each in enumerate(arguments) if isinstance(each, TensorSpec)]
-    sets = []
-    for turn in range(scratch.sets):
-        values, call = scratch.values(turn), list[Any](arguments)
-        for place, slot in zip(tensors, slots, strict=False):  # Captured tensors come last.
-            call[place] = _tensor(call[place], values[slot], device)
-        sets.append(call)
-    return sets
+    import torch
+
+    scratch = tuner.scratch
+    slots = {id(spec): slot for slot, spec in enumerate(scratch.problem.inputs)}
+
+    def make(argument: Argument, turn: int) -> Any:
+        if not isinstance(argument, TensorSpec):
+            return argument
+        dtype = getattr(torch, argument.dtype.long_name)
+        if id(argument) not in slots:  # At most its shape and dtype are read.
+            return torch.empty((), dtype=dtype, device=device).expand(argument.shape)
+        raw = _bytes(scratch.values(turn)[slots[id(argument)]], argument.nbytes, device)
+        return raw.view(dtype).view(argument.shape)
+
+    return [[make(each, turn) for each in workload.arguments] for turn in range(scratch.sets)]
 
 
 def _capture(call: Callable[[int], object], tuner: Tuner, stream: Any) -> Any:

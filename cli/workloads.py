@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +46,9 @@ class Workload:
     title: str | None = None
     n_multiple: int = 1
 
-    @property
+    @cached_property
     def arguments(self) -> list[Argument]:
+        """The problem's inputs are these very specs, less any that the function does not use."""
         if self.sizes.get("n", 0) % self.n_multiple:
             raise FusionError(f"{self.epilogue} needs n to be a multiple of {self.n_multiple}")
         return [

@@ -128,7 +128,7 @@ SPILL = """
     [
         (None, "y", "unchanged"),
         ("spill", "y", "spilled bytes 0 ->"),
-        ("kernel", "y.softmax(-1)", "kernels 1 ->"),
+        ("kernel", "y, y.sum()", "kernels 1 ->"),
         ("arithmetic", "y * 1.25", "GEMM 1 instructions"),
     ],
 )

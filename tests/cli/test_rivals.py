@@ -1,17 +1,22 @@
 """The rivals cannot be timed here, but what they compute can be held to the built-ins."""
 
+import ctypes
+from contextlib import ExitStack
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import cutlass_fuse as cf
-from cutlass_fuse.cli import rival_forms
+from cutlass_fuse.cli import rival_forms, rivals
 from cutlass_fuse.cli.epilogues import BUILTINS
 from cutlass_fuse.cli.workloads import make_workload
 from cutlass_fuse.runtime.torch_adapter import from_numpy
 from cutlass_fuse.tuning.data import random_patterns
+from cutlass_fuse.tuning.tuner import Tuner
+from support.racing import racing_gpu
 
 
 def leaves(result):
@@ -21,10 +26,11 @@ def leaves(result):
 def small(name, dtype=cf.DType.f32, batch=1):
     workload = make_workload(name, [], {}).resized({"b": batch, "m": 24, "n": 768, "k": 32})
     workload = replace(workload, dtype=dtype)
-    patterns = random_patterns(workload.problem())
+    problem = workload.problem()
+    patterns = {id(problem.inputs[slot]): each for slot, each in random_patterns(problem).items()}
     return workload, [
-        from_numpy(np.resize(patterns[slot], each.shape)) if slot in patterns else each
-        for slot, each in enumerate(workload.arguments)
+        from_numpy(np.resize(patterns[id(each)], each.shape)) if id(each) in patterns else each
+        for each in workload.arguments
     ]
 
 
@@ -63,3 +69,29 @@ def test_cublas_gets_the_whole_product(name):
     workload, _ = small(name, cf.DType.bf16)
     (product,) = rival_forms.bare_products(workload.problem(), "cpu")()
     assert (product.shape, product.dtype) == ((24, 768), torch.bfloat16)
+
+
+@pytest.mark.emulated
+def test_a_rival_is_captured_on_the_tuners_own_buffers_in_turn(tmp_path):
+    def from_interface(holder, device):
+        interface = holder.__cuda_array_interface__
+        memory = (ctypes.c_ubyte * interface["shape"][0]).from_address(interface["data"][0])
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def watch(x, scale, w):
+        seen.append([x.data_ptr(), w.data_ptr(), scale])
+        assert (x.shape, w.dtype) == ((520, 256), torch.bfloat16) and 0.2 < x.std() < 0.3
+
+    seen = []
+    workload = make_workload("x @ w.T * scale", ["x=520x256", "scale=0.5", "w=136x256"], {})
+    with racing_gpu(tmp_path), ExitStack() as stack:
+        tuner = Tuner(stack, workload.problem(), cf.runtime.current_device())
+        cuda = stack.enter_context(mock.patch.object(torch, "cuda"))
+        stack.enter_context(mock.patch.object(torch, "as_tensor", from_interface))
+        stack.enter_context(mock.patch.dict(rival_forms._TORCH, {workload.function: watch}))
+        contestant = rivals.contestant("eager", workload, tuner, stack)
+        contestant.replay()
+        assert tuner.scratch.sets > 1
+        assert seen[2:] == [tuner.scratch.values(turn)[:3] for turn in range(contestant.calls)]
+        cuda.ExternalStream.assert_called_once_with(tuner.stream, "cuda:0")
+        cuda.CUDAGraph.return_value.replay.assert_called_once()

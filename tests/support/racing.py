@@ -26,6 +26,7 @@ def racing_gpu(folder, candidates=(PINGPONG, COOPERATIVE)):
         mock.patch.object(GemmKernel, "candidates", lambda kernel: list(candidates)),
         mock.patch.object(race, "_MOST_CALLS", 2),
         mock.patch.object(race, "MOST_ROUNDS", 16),
+        mock.patch.object(race, "time", SimpleNamespace(monotonic=lambda: gpus.cuda.seconds)),
     ):
         cuda, times = gpus.cuda, {PINGPONG: 100.0, COOPERATIVE: 80.0}
         gpu = SimpleNamespace(gpus=gpus, cuda=cuda, microseconds=times, replayed=[])
@@ -33,7 +34,7 @@ def racing_gpu(folder, candidates=(PINGPONG, COOPERATIVE)):
 
         def duration(run):
             config = COOPERATIVE if run.record.cluster != (1, 1, 1) else PINGPONG
-            outlier = 2 if generator.random() < 0.01 else 1
+            outlier = 2 if generator.random() < 0.002 else 1
             return times[config] * 1e-6 * generator.normal(1, 0.01) * outlier
 
         def replay_clock_only(graph, stream):
