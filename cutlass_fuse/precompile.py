@@ -1,11 +1,11 @@
-"""Builds the kernels for a range of M, planning only as many M as it takes to find them all."""
+"""Builds the kernels for a range of M. Every M is planned, so that none can need another."""
 
 import math
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from itertools import groupby, islice
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from cutlass_fuse.binding import Bound
@@ -22,9 +22,7 @@ from cutlass_fuse.runtime.placement import device_for, target_of
 from cutlass_fuse.runtime.upload import LARGE, SMALL, upload_binary
 from cutlass_fuse.specs import TensorSpec
 
-MAX_SIZES = 1 << 20
-_VECTOR = 16  # elements in the widest access, so higher powers of two in M change no code
-_TILE_STEP = 64  # rows; past the narrow tiles, a count of tiles changes only at its multiples
+MAX_SIZES = 1 << 16  # Each takes a few milliseconds to plan.
 
 
 def precompile(
@@ -39,30 +37,18 @@ def precompile(
     problem = given.runner.problem(given.operands, device, out)
     kernels: dict[str, Kernel] = {}
 
-    def sources(problem: Problem) -> list[str]:
-        found = {kernel.source: kernel for kernel in problem.plan(target).kernels}
-        kernels.update(found)
-        return list(found)
-
-    def sources_at(rows: _Rows, shaping: Sequence[int | None], size: int) -> list[str]:
-        extents = [size if extent is None else extent for extent in shaping]
-        bound = rebind(partial(rows.resize, extents=extents))
-        layouts = zip(problem.outputs or (), bound.trace.fusion.outputs, strict=False)
-        outputs = [_reshaped(spec, value.shape) for spec, value in layouts]
-        return sources(bound.runner.problem(bound.operands, device, outputs or None))
+    def collect(problem: Problem) -> None:
+        kernels.update((kernel.source, kernel) for kernel in problem.plan(target).kernels)
 
     if m is None:
-        sources(problem)
+        collect(problem)
     else:
         sizes, rows = _sizes(m), _Rows(given)
-        extents = {extent for value in given.trace.fusion.vals for extent in value.shape}
-        for shaping in rows.shapings():
-            fixed = math.prod(filter(None, shaping))
-            code = cache(partial(sources_at, rows, shaping))
-            _survey([size // fixed for size in sizes if size % fixed == 0], code)
-            for size in _coincidences(sizes, extents):
-                if size % fixed == 0:
-                    code(size // fixed)
+        for extents in dict.fromkeys(each for size in sizes for each in rows.factorings(size)):
+            bound = rebind(partial(rows.resize, extents=extents))
+            layouts = zip(problem.outputs or (), bound.trace.fusion.outputs, strict=False)
+            outputs = [_reshaped(spec, value.shape) for spec, value in layouts]
+            collect(bound.runner.problem(bound.operands, device, outputs or None))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda kernel: kernel.binary, kernels.values()))
@@ -79,47 +65,6 @@ def _sizes(m: Iterable[int] | int) -> list[int]:
     if any(size < 0 for size in sizes):
         raise FusionError(f"m has a negative size: {min(sizes)}")
     return sorted({int(size) for size in sizes if size})
-
-
-def _coincidences(sizes: list[int], extents: set[int]) -> list[int]:
-    """The sizes at which two passes may cover as many rows, and so become one."""
-    long = [extent for extent in extents if extent >= _TILE_STEP]
-    return [size for size in sizes if any(size % n == 0 or n % size == 0 for n in long)]
-
-
-def _survey(sizes: list[int], code: Callable[[int], object]) -> None:
-    """Call `code`, which caches, until every value it takes over `sizes` (ascending) is seen.
-
-    Among sizes of like divisibility, code changes at thresholds, which bisection finds. The tile
-    config can come and go with each count of tiles, so the first class is cut at every step; that
-    shows where the other classes need cutting.
-    """
-
-    def bisect(run: list[int]) -> None:
-        if code(run[0]) != code(run[-1]) and len(run) > 2:
-            bisect(run[: len(run) // 2 + 1])
-            bisect(run[len(run) // 2 :])
-
-    def step_of(size: int) -> int:
-        return (size - 1) // _TILE_STEP if size > _TILE_STEP else -size.bit_length()
-
-    classes: dict[int, list[int]] = {}
-    for size in sizes:
-        classes.setdefault(math.gcd(size, _VECTOR), []).append(size)
-    # Steps share a number if the first class gives one and the same code all through them.
-    stretch_of: dict[int, Hashable] = {}
-    for members in sorted(classes.values(), key=len, reverse=True):
-        is_first = not stretch_of
-        runs = groupby(members, lambda size: stretch_of.get(step_of(size), (step_of(size),)))
-        previous: object = None
-        stretch = 0
-        for run in [list(each) for _, each in runs]:
-            bisect(run)
-            if is_first:
-                is_steady = code(run[0]) == code(run[-1])
-                stretch += not is_steady or code(run[0]) != previous
-                stretch_of[step_of(run[0])] = stretch
-                previous = code(run[0]) if is_steady else None
 
 
 class _Rows:
@@ -164,15 +109,15 @@ class _Rows:
                     parts |= {class_of(outer), class_of(inner)}
         return parts
 
-    def shapings(self) -> list[tuple[int | None, ...]]:
-        """Extents for the factors of M. One, None, varies; the others are as given, or all 1."""
+    def factorings(self, size: int) -> Iterator[tuple[int, ...]]:
+        """Extents for the factors of an M of `size`: all but one are as given, or are 1."""
         given = [axis.extent for axis in self._factors]
-        found = [
-            (*others[:position], None, *others[position + 1 :])
-            for position in range(len(given))
-            for others in (given, [1] * len(given))
-        ]
-        return list(dict.fromkeys(found))
+        for position in range(len(given)):
+            for others in (given, [1] * len(given)):
+                before, after = others[:position], others[position + 1 :]
+                extent, rest = divmod(size, math.prod(before + after))
+                if not rest:
+                    yield (*before, extent, *after)
 
     def resize(self, tree: Any, extents: Sequence[int], path: Path = ()) -> Any:
         """The arguments, with a spec of these extents for each tensor that has a part of M."""

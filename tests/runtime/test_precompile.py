@@ -56,9 +56,10 @@ def assert_nothing_is_new(function, calls, built, arch="sm_90a"):
 
 
 def check(name, sizes, built, arch="sm_90a"):
+    sizes = list(sizes)
     formula, arguments = CASES[name]
     function = cf.fuse(formula)
-    count = function.precompile(*arguments(512), m=range(1, 4097), arch=arch)
+    count = function.precompile(*arguments(512), m=sizes, arch=arch)
     assert count == len(built)
     assert len({code[0] for code in built if isinstance(code, tuple)}) <= 6 or name == "transposed"
     assert_nothing_is_new(function, map(arguments, sizes), built, arch)
