@@ -1,7 +1,7 @@
 // A stock CUTLASS GEMM, D = alpha A B + beta C, which is known to be right on hardware.
 // NVRTC compiles its kernel, and g++ the host code that builds the kernel's Params.
-// The test defines ELEMENT, ACCUMULATOR, LAYOUT_A, LAYOUT_B, TILE, CLUSTER, MAINLOOP, EPILOGUE
-// and SCHEDULER.
+// The test defines ELEMENT, ACCUMULATOR, LAYOUT_A, LAYOUT_B, TILE, CLUSTER, MAINLOOP, EPILOGUE,
+// SCHEDULER and STAGES.
 
 #ifdef __CUDACC_RTC__
 #include <cuda/std/type_traits>
@@ -29,7 +29,7 @@ using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
     RowMajor, 8, cutlass::epilogue::EPILOGUE>::CollectiveOp;
 using Mainloop = collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, ELEMENT, LAYOUT_A, alignment, ELEMENT,
-    LAYOUT_B, alignment, ACCUMULATOR, Shape<TILE>, Shape<CLUSTER>, collective::StageCount<3>,
+    LAYOUT_B, alignment, ACCUMULATOR, Shape<TILE>, Shape<CLUSTER>, collective::STAGES,
     MAINLOOP>::CollectiveOp;
 using Kernel = kernel::GemmUniversal<Shape<int, int, int, int>, Mainloop, Epilogue, SCHEDULER>;
 

@@ -36,6 +36,7 @@ class Stock:
     mainloop: str = "KernelTmaWarpSpecializedCooperative"
     epilogue: str = "TmaWarpSpecializedCooperative"
     scheduler: str = "PersistentScheduler"
+    stages: str = "StageCount<3>"
 
     @property
     def source(self):
@@ -52,7 +53,12 @@ OTHERS = {
     "e5m2": Stock("cutlass::float_e5m2_t", tile="_64, _64, _64", **PINGPONG),
     "int8": Stock("int8_t", "int32_t", tile="_128, _32, _32"),
     "tf32": Stock("float", tile="_256, _64, _32"),
-    "tf32 from registers": Stock("float", layout_a="ColumnMajor", tile="_128, _64, _32"),
+    "tf32 from registers": Stock(
+        "float",
+        layout_a="ColumnMajor",
+        tile="_128, _64, _32",
+        stages="StageCountAutoCarveout<100000>",
+    ),
 }
 
 

@@ -222,6 +222,10 @@ def _register_operand(
     registers = _registers(decoding, text, "b32")
 
     def issue(team: Team) -> Callable[[], Array]:
+        # The four warps meet here: CUTLASS then lets one thread free the stage that they all read.
+        clocks, warps = team.block.clocks, team.active_warps()
+        clocks.release(warps, meeting := clocks.blank())
+        clocks.acquire(warps, meeting)
         numbers = _operand(registers(team), type_name, 16).reshape(64, -1)
         return lambda: numbers
 
