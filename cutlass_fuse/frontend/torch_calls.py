@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from cutlass_fuse.dtypes import as_dtype
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import trees
 from cutlass_fuse.frontend.library.creation import full
@@ -46,6 +47,8 @@ def _replacements() -> dict[int, Callable[..., Any]]:
     table[id(torch.is_tensor)] = lambda value: isinstance(value, Traced | torch.Tensor)
     table[id(torch.is_grad_enabled)] = _is_grad_enabled
     table[id(torch.autocast)] = _autocast
+    for limits in (torch.finfo, torch.iinfo):  # `x.dtype` is NumPy's if `x` is.
+        table[id(limits)] = functools.partial(_limits, limits)
     for maker in (torch.tensor, torch.as_tensor, torch.scalar_tensor):
         table[id(maker)] = functools.partial(_tensor, maker)
     return table
@@ -69,6 +72,10 @@ def _is_grad_enabled() -> bool:
     tracer, enabled = current(), sys.modules["torch"].is_grad_enabled
     tracer.binder.require(f"{tracer.binder.refer(enabled)}() is {tracer.grad_enabled}")
     return tracer.grad_enabled and enabled()
+
+
+def _limits(limits: Any, dtype: Any = "f32") -> Any:
+    return limits(getattr(sys.modules["torch"], as_dtype(dtype).long_name))
 
 
 def _autocast(*args: Any, **kwargs: Any) -> Any:

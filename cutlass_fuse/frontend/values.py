@@ -50,10 +50,15 @@ class Traced:
         self.exact = True  # False where torch gives a view or a copy, depending on strides
         self.spoiled = False  # True once changed through something that may or may not be a view
 
+    @property
+    def root(self) -> Traced:
+        """The tensor whose memory this is."""
+        return self if self.base is None else self.base
+
     def viewed_as(self, value: Val, exact: bool = True) -> Traced:
         """A view of this tensor, which `value` is made from by view ops alone."""
         view = Traced(value, weak=self.weak)
-        view.base = self if self.base is None else self.base
+        view.base = self.root
         view._base_value = view.base.value
         view.exact = exact and self.exact
         return view
@@ -74,7 +79,7 @@ class Traced:
 
     def assign(self, value: Val) -> None:
         """Changes the tensor in place, and with it all that share its memory."""
-        base = self if self.base is None else self.base
+        base = self.root
         if base.owner is not None:
             raise FusionError(
                 f"a fused function cannot change `{base.owner}` in place",

@@ -81,6 +81,7 @@ def test_matches_torch(body):
         (lambda x: x.add_(1), "cannot change `x` in place"),
         (lambda x: x[0].T.zero_(), "out="),
         (lambda x: x.double().relu_(), "cannot change `x` in place"),
+        (lambda x: (x * 1)[:, :4].t_(), "a view cannot be taken in place"),
         (lambda x: x.long().div_(2), "cannot be stored in place"),
         (lambda x: x[0].clone().add_(x), "cannot be stored in place"),
         (lambda x: x[0].clone().expand(2, 6).add_(1), "expanded tensor"),

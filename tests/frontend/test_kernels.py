@@ -5,7 +5,7 @@ import pytest
 
 import cutlass_fuse as cf
 from support.configs import COOPERATIVE, PINGPONG
-from support.programs import assert_one_gemm, operands
+from support.programs import assert_one_gemm, check, operands
 from support.random_programs import Program
 from support.reference import exact, matches, random_array
 from support.tracing import per_element
@@ -78,6 +78,16 @@ def test_a_loop_with_a_count_for_each_row(device):
         device.run(fused, x, w, counts), per_element(horner, exact(x) @ exact(w).T, counts)
     )
     assert_one_gemm(device.plan(fused, x, w, counts))
+
+
+def test_names_and_syntax_reach_the_kernel(device):
+    def epilogue(C, D, float, größe):
+        acc = C @ D.T + float
+        acc *= acc
+        acc[:, 1::2] = -acc[:, ::2]
+        return cf.gelu(acc * größe, approximate="tanh"), acc.sum(dim=0)
+
+    assert check(device, epilogue, *operands(72, 40), random_array(40), 0.5, config=PINGPONG).gemms
 
 
 def agrees(program, run):

@@ -10,7 +10,10 @@ import torch.nn.functional as F
 
 import cutlass_fuse as cf
 from cutlass_fuse.frontend.torch_calls import torch_spellings
+from cutlass_fuse.frontend.trees import leaves
+from cutlass_fuse.ir.evaluator import evaluate
 from cutlass_fuse.ir.ops import OPS
+from support.reference import matches
 from support.tracing import agrees_with_torch, assert_same, randn
 
 # A case takes these by name.
@@ -179,8 +182,13 @@ CREATION = [
     lambda x, s: (F.dropout(x, s, training=False), F.dropout(x, 0.0), F.dropout(x, 1.0)),
 ]
 
+
+def line_of(case):
+    return f"line{case.__code__.co_firstlineno}"
+
+
 CASES = POINTWISE + VIEWS + REDUCTIONS + PRODUCTS + LAYERS + CREATION
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda f: f"line{f.__code__.co_firstlineno}")
+each_case = pytest.mark.parametrize("case", CASES, ids=line_of)
 
 
 def operands_of(case):
@@ -198,9 +206,7 @@ def test_matches_torch_with_no_source_to_read(case):
     assert agrees_with_torch(type(case)(code, globals()), *operands_of(case))
 
 
-@pytest.mark.parametrize(
-    "case", LAYERS + PRODUCTS, ids=lambda f: f"line{f.__code__.co_firstlineno}"
-)
+@pytest.mark.parametrize("case", LAYERS + PRODUCTS, ids=line_of)
 def test_composites_have_torchs_gradients(case):
     def gradients(function):
         operands = [
@@ -250,7 +256,7 @@ NUMPY = [
 ]
 
 
-@pytest.mark.parametrize("case", NUMPY, ids=lambda f: f"line{f.__code__.co_firstlineno}")
+@pytest.mark.parametrize("case", NUMPY, ids=line_of)
 def test_matches_numpy(case):
     operands = [x.numpy() if torch.is_tensor(x) else x for x in operands_of(case)]
     for got, expected in zip(cf.fuse(case)(*operands), case(*operands), strict=True):
@@ -299,3 +305,16 @@ def test_dropout_follows_torchs_generator_unless_seeded():
     assert torch.equal(seeded(x, 2**64 - 1), seeded(x, torch.tensor(-1)))
     assert not torch.equal(seeded(x, 1), seeded(x, 2))
     assert not torch.equal(seeded(x, 1, 1), seeded(x, 1, 2))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", POINTWISE + VIEWS + REDUCTIONS + LAYERS + CREATION, ids=line_of)
+def test_compiled_kernels_match_the_evaluator(device, case):
+    def narrowed(x):
+        return (x.float() if x.is_floating_point() else x).numpy()
+
+    operands = [narrowed(x) if torch.is_tensor(x) else x for x in operands_of(case)]
+    fused = cf.fuse(case)
+    fusion = fused.fusion(*operands)
+    expected = evaluate(fusion, fused.bind(tuple(operands), {}).operands)
+    assert matches([*leaves(device.run(fused, *operands))], expected, slack=2**-12)

@@ -309,6 +309,8 @@ for _name, _dtype in {
 @operation("__update__", function=False)
 def update(input: Traced, result: Traced) -> Traced:
     """Stores the result of an in-place op, which keeps the tensor's shape and dtype."""
+    if result is not input and result.root is input.root:  # as in `y.t_()`
+        raise FusionError("a view cannot be taken in place", hint="assign it, as in `y = y.t()`")
     if KINDS.index(result.element.kind) > KINDS.index(input.element.kind):
         raise FusionError(
             f"a result of {result.element} cannot be stored in place in one of {input.element}",
