@@ -1,5 +1,6 @@
 """Turns a fusion into a forward and a backward fusion, which are planned like any other."""
 
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ class Derivative:
         cloner = IrCloner()
         joint = cloner.clone_fusion(fusion)
         inputs, exprs = list(joint.inputs), list(joint.exprs)
-        self._builder = cloner.builder
+        self._builder, self._lock = cloner.builder, threading.Lock()
         self._sources = {inputs[position]: position for position in wanted}
         active = active_values(exprs, list(self._sources))
         # The builder folds work on empty tensors to constants, which hides what depends on what.
@@ -70,7 +71,8 @@ class Derivative:
     def backward(self, seeded: Sequence[int] | None = None) -> Backward:
         """For gradients of the outputs at `seeded`: by default, all that are differentiable."""
         seeded = self.differentiable if seeded is None else tuple(seeded)
-        gradients = self._pull_back(seeded)
+        with self._lock:  # Autograd has a thread for each GPU, and they share the builder.
+            gradients = self._pull_back(seeded)
         cloner = IrCloner()
         builder = cloner.builder
         for value, dtype in self._stored.items():

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from cutlass_fuse import frontend
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.nn.library import call_in_graph
+from cutlass_fuse.nn.nesting import latest_nesting, nest
 
 if TYPE_CHECKING:
     from cutlass_fuse.function import FusedFunction
@@ -24,10 +25,10 @@ def call(function: "FusedFunction", args: tuple[Any, ...], kwargs: dict[str, Any
             return _call_eagerly(function, args, kwargs, out)
     elif frontend.is_tracing():
         return frontend.inline(function.function, args, kwargs, function.trace_options)
-    result = call_in_graph(function.handle, args, kwargs)
+    values = call_in_graph(function.handle, args, kwargs)
     if out is None:
-        return result
-    targets, values = tree_leaves(out), tree_leaves(result)
+        return nest(latest_nesting(), values)
+    targets = tree_leaves(out)
     if [(x.shape, x.dtype) for x in targets] != [(x.shape, x.dtype) for x in values]:
         raise FusionError("`out` does not have the shapes and dtypes of the results")
     if torch.is_grad_enabled() and any(x.requires_grad for x in [*targets, *values]):

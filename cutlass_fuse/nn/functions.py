@@ -3,27 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
+
 from cutlass_fuse.frontend import functional as cf
 from cutlass_fuse.function import fuse
 
 Tensor = Any  # a traced value
 Activation = str | Callable[[Tensor], Tensor] | None
 
+# torch's own, since a layer whose children are hooked runs them unfused.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "elu": cf.elu,
-    "gelu": cf.gelu,
-    "gelu_tanh": lambda x: cf.gelu(x, approximate="tanh"),
-    "hardswish": cf.hardswish,
-    "leaky_relu": cf.leaky_relu,
-    "mish": cf.mish,
-    "quick_gelu": lambda x: x * cf.sigmoid(1.702 * x),
-    "relu": cf.relu,
-    "relu6": cf.relu6,
-    "relu_squared": lambda x: cf.square(cf.relu(x)),
-    "sigmoid": cf.sigmoid,
-    "silu": cf.silu,
-    "softplus": cf.softplus,
-    "tanh": cf.tanh,
+    "elu": F.elu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "hardswish": F.hardswish,
+    "leaky_relu": F.leaky_relu,
+    "mish": F.mish,
+    "quick_gelu": lambda x: x * F.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "relu_squared": lambda x: F.relu(x).square(),
+    "sigmoid": F.sigmoid,
+    "silu": F.silu,
+    "softplus": F.softplus,
+    "tanh": F.tanh,
 }
 
 

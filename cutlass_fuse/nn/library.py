@@ -15,6 +15,7 @@ from cutlass_fuse.function import FUNCTIONS
 from cutlass_fuse.nn.autograd import refuse_second_derivative
 from cutlass_fuse.nn.extents import example_of, symbolic_extents
 from cutlass_fuse.nn.graph_call import Signature, TensorType, Traced, key_for, look_up, split_shapes
+from cutlass_fuse.nn.nesting import remember_nesting
 from cutlass_fuse.runtime.torch_adapter import TORCH_DTYPES, autocast_state, is_recording
 
 _MAX_SEED = 2**63 - 1
@@ -22,7 +23,7 @@ _MAX_SEED = 2**63 - 1
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call_in_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Calls a fused function through `forward`. Tensors may be fake, and sizes symbolic."""
+    """Calls a fused function through `forward`, for flat results. Sizes may be symbolic."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         raise FusionError(
             "fused functions do not support torch.func transforms or forward-mode derivatives",
@@ -30,7 +31,7 @@ def call_in_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         )
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise FusionError("fused functions do not support `torch.jit.trace`", "use `torch.compile`")
-    leaves, structure = tree_flatten((args, kwargs))
+    leaves, structure = tree_flatten(_thawed((args, kwargs)))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     kinds = tuple(map(_kind_of, leaves))
     integers = [leaf for leaf, kind in zip(leaves, kinds, strict=True) if kind is int]
@@ -44,7 +45,18 @@ def call_in_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     # Drawn in the graph, so that the operator is pure, and may be merged, moved or repeated.
     seeds = [torch.randint(_MAX_SEED, (), device=device) for _ in range(traced.layout.seeds)]
     outputs = forward(key_for(signature, traced.layout), tensors + seeds, integers, floats, extents)
-    return traced.bound.rebuild([outputs[position] for position in traced.layout.results])
+    results = [outputs[position] for position in traced.layout.results]
+    remember_nesting(traced.bound.rebuild, len(results))
+    return tuple(results)
+
+
+def _thawed(tree: Any) -> Any:
+    """A graph's node passes lists and dicts as subclasses, but only a `list` means `Array` mode."""
+    if isinstance(tree, dict):
+        return {key: _thawed(item) for key, item in tree.items()}
+    if isinstance(tree, list):
+        return list(map(_thawed, tree))
+    return tuple(map(_thawed, tree)) if type(tree) is tuple else tree
 
 
 def _kind_of(leaf: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
@@ -27,7 +28,8 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """A view of a CPU tensor."""
     dtype = as_dtype(tensor.dtype)
     bits = tensor.detach().resolve_neg().view(TORCH_DTYPES[_BITS[dtype.itemsize]])
-    return bits.numpy().view(dtype.numpy)
+    # `.numpy()` would fix the storage's size for good, and FSDP frees weights by resizing them.
+    return np.from_dlpack(bits).view(dtype.numpy)
 
 
 def from_numpy(array: NDArray[Any]) -> torch.Tensor:

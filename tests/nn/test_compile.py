@@ -87,6 +87,23 @@ def test_an_integer_is_specialised_only_if_tracing_needs_it(backend):
     assert backend.frame_count == 2
 
 
+def test_results_keep_their_nesting(backend):
+    def named(x):
+        return {"best": x.max(0), "parts": [x.sin(), None], "rank": x.ndim}
+
+    sine, fused = cf.fuse(torch.sin), cf.fuse(named)
+
+    def both(sine, named, x):
+        found = named(x)
+        assert found["rank"] == 2 and found["parts"][1] is None
+        return found["best"].values, found["parts"][0], *sine([x, x[1:]])
+
+    compiled = torch.compile(lambda x: both(sine, fused, x), backend=backend, fullgraph=True)
+    assert same_gradients(
+        compiled, lambda x: both(lambda xs: map(torch.sin, xs), named, x), randn(4, 3)
+    )
+
+
 def test_each_dropout_draws_a_mask_of_its_own(backend):
     drop = cf.fuse(lambda x: F.dropout(x, 0.5))
     compiled = torch.compile(lambda x: (drop(x), drop(x)), backend=backend, fullgraph=True)
