@@ -9,7 +9,7 @@ from cutlass_fuse.gemm.cost import estimate_seconds
 from cutlass_fuse.gemm.legality import accepts, can_pair, check, multiplies, refusal
 from cutlass_fuse.gemm.problem import EpilogueCost, GemmUniversalMode, Product
 from cutlass_fuse.gemm.target import Target
-from cutlass_fuse.gemm.template import FP8
+from cutlass_fuse.gemm.template import is_k_major, promotes
 from cutlass_fuse.gemm.tiling import k_tiles, tile_counts
 
 __all__ = ["accepts", "can_pair", "candidates", "check", "default_config", "multiplies"]
@@ -34,6 +34,8 @@ _USUAL_ARRAY = _configs("128x128-cooperative 128x256-cooperative")
 _OTHERS_RAGGED = _configs("128x128-pingpong-c1x2 256x128-cooperative-c1x2")
 _USUAL_MULTISTAGE = _configs("128x128-multistage 64x128-multistage")
 _OTHERS_MULTISTAGE = _configs("256x128-multistage 128x64-multistage")
+# With 128 accumulators, the multistage loop has no registers left for more sums or more addresses.
+_USUAL_CROWDED = _configs("128x64-multistage 64x128-multistage")
 _SPLITTING = TileConfig(128, 128)
 _STREAMING = TileConfig(128, 128, split="stream")
 
@@ -45,12 +47,16 @@ def _wide_tiles(
 ) -> tuple[tuple[TileConfig, ...], tuple[TileConfig, ...]]:
     """The usual and the other configs for a product with many rows."""
     if not target.is_hopper:
+        if promotes(product) or (
+            len(product.b) == 2 and not is_k_major(product.b[0], product.size.k)
+        ):
+            return _USUAL_CROWDED, ()
         return _USUAL_MULTISTAGE, _OTHERS_MULTISTAGE
     if product.in_array:
         return _USUAL_ARRAY, _OTHERS_RAGGED
     if product.offsets is not None:
         return _USUAL_GROUPED, _OTHERS_RAGGED
-    if product.a.base.buffer.dtype in FP8 and not product.fast_accumulation:
+    if promotes(product):
         return _USUAL_PROMOTING, _OTHERS_PROMOTING
     return _USUAL, _OTHERS
 

@@ -3,7 +3,7 @@
 from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.problem import EpilogueCost, Product
 from cutlass_fuse.gemm.target import Target
-from cutlass_fuse.gemm.template import FP8, tile_k_bytes
+from cutlass_fuse.gemm.template import promotes, tile_k_bytes
 from cutlass_fuse.gemm.tiling import ceil_div, k_tiles, raster, slices, tile_counts
 
 LAUNCH_SECONDS = 2.5e-6  # from the launch to the first full stage
@@ -27,7 +27,7 @@ def _k_tile_seconds(product: Product, config: TileConfig, target: Target) -> flo
     depth = tile_k_bytes(config.schedule)
     # A byte of K costs the same in every type: the rate doubles as the element halves.
     multiplying = m * n * depth * target.sm_count / target.flops
-    if product.a.base.buffer.dtype in FP8 and not product.fast_accumulation:
+    if promotes(product):
         multiplying *= 1.2
     # All of B is read by every warp under mma.sync, and by every block of 64 rows under wgmma.
     readers = (8 if m > 128 else 4) if config.schedule == "multistage" else m // 64

@@ -43,7 +43,7 @@ class GemmTemplate:
     grouped: bool = False
     array: bool = False
     stream_k: bool = False  # CUTLASS's stream-K scheduler, which runs serial split-K too
-    promotes: bool = False  # fp8 sums move to f32 registers after every K tile
+    promotes: bool = False  # fp8 sums move to f32 registers as they go
 
     @property
     def has_tma(self) -> bool:
@@ -115,6 +115,11 @@ def tile_k_bytes(schedule: Schedule) -> int:
     return 64 if schedule == "multistage" else 128
 
 
+def promotes(product: Product) -> bool:
+    """Whether its sums are fp8's, moved to f32 registers as they go."""
+    return product.a.base.buffer.dtype in FP8 and not product.fast_accumulation
+
+
 def is_k_major(matrix: Matrix, k: int) -> bool:
     """Whether the operand is read in vectors along K, rather than along M or N."""
     step = matrix.run_stride if matrix.run == 1 else matrix.stride
@@ -143,7 +148,6 @@ def _usual_stages(config: TileConfig, target: Target) -> int:
 def template_for(product: Product, config: TileConfig, target: Target) -> GemmTemplate:
     """The instantiation that runs `product` under `config`."""
     a, b = (product.b[0], product.a) if config.swap else (product.a, product.b[0])
-    dtype = a.base.buffer.dtype
     return GemmTemplate(
         arch=target.arch,
         schedule=config.schedule,
@@ -151,7 +155,7 @@ def template_for(product: Product, config: TileConfig, target: Target) -> GemmTe
         tile_n=config.n,
         cluster=config.cluster,
         stages=_usual_stages(config, target) if config.stages is None else config.stages,
-        dtype_a=dtype,
+        dtype_a=a.base.buffer.dtype,
         dtype_b=b.base.buffer.dtype,
         a_k_major=is_k_major(a, product.size.k),
         b_k_major=is_k_major(b, product.size.k),
@@ -160,5 +164,5 @@ def template_for(product: Product, config: TileConfig, target: Target) -> GemmTe
         grouped=product.offsets is not None,
         array=product.in_array,
         stream_k=config.reduces_in_kernel,
-        promotes=dtype in FP8 and not product.fast_accumulation,
+        promotes=promotes(product),
     )
