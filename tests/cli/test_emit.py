@@ -57,7 +57,7 @@ def build(folder, arch):
             for case in (
                 (WITH_A_PASS, "sm_90a", SERIAL_SPLIT),
                 (WITH_A_PASS, "sm_80", AMPERE),
-                ("(relu(x @ w.T + b) @ v.T * s).softmax(-1)", "sm_90a", PINGPONG),
+                ("(relu(x @ w.T + b) @ v.T * s).amax(0)", "sm_90a", PINGPONG),
             )
         ),
     ],

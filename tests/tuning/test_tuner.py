@@ -1,3 +1,5 @@
+import os
+import threading
 from dataclasses import replace
 
 import ml_dtypes
@@ -111,6 +113,18 @@ def test_one_bad_build_does_not_end_the_run(gpu, monkeypatch, status):
     tuning = residual.tune(X, W, R)
     assert statuses(tuning) == {PINGPONG: "ok", COOPERATIVE: status}
     assert tuning.configs == [PINGPONG]
+
+
+def test_candidates_compile_side_by_side(gpu, monkeypatch):
+    both_started = threading.Barrier(2, timeout=30)
+
+    def build(kernel, real=GemmKernel._build):
+        both_started.wait()
+        return real(kernel)
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1})
+    monkeypatch.setattr(GemmKernel, "_build", build)
+    assert set(statuses(residual.tune(X, W, R)).values()) == {"ok"}
 
 
 def test_ctrl_c_keeps_the_rounds_that_were_finished(gpu, monkeypatch):
