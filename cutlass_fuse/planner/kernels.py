@@ -32,6 +32,8 @@ class Kernel(abc.ABC):
         self.target = target
         self.accesses = [Accesses(step) for step in steps]
         self.scratch: list[Buffer] = []  # workspace that only this launch uses
+        self._binary: compiler.Binary | None = None
+        self._launch: Launch | None = None
 
     @property
     @abc.abstractmethod
@@ -44,13 +46,16 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def _describe_launch(self) -> Launch: ...
 
-    @cached_property
+    @property
     def binary(self) -> compiler.Binary:
-        return self._build()
+        # Python 3.11's cached_property has one lock for all instances, so one compile at a time.
+        self._binary = self._binary or self._build()
+        return self._binary
 
-    @cached_property
+    @property
     def launch(self) -> Launch:
-        return self._describe_launch()
+        self._launch = self._launch or self._describe_launch()
+        return self._launch
 
     @property
     def ptx(self) -> str:
