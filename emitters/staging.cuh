@@ -34,13 +34,13 @@ CUTFUSE_INLINE void arrive(unsigned barrier) {
 // derive `count` from the tile's number, so neither keeps any state between tiles.
 template <int DataOffset, int EarlierSlots, int Stages, int Bytes> struct Slot {
   // The barriers of all rings lie in the 256 bytes before the visitor's memory.
-  static constexpr int barrier_offset = 16 * EarlierSlots - 256;
+  static constexpr unsigned barriers_before = 256 - 16 * EarlierSlots;
   static_assert(EarlierSlots + Stages <= 16);
   unsigned data, full, empty, parity;
 
   CUTFUSE_INLINE Slot(unsigned shared, unsigned count)
       : data(shared + DataOffset + count % Stages * Bytes),
-        full(shared + barrier_offset + count % Stages * 16),
+        full(shared - barriers_before + count % Stages * 16),
         empty(full + 8),
         parity(count / Stages % 2) {}
 
@@ -49,7 +49,7 @@ template <int DataOffset, int EarlierSlots, int Stages, int Bytes> struct Slot {
 #pragma unroll
     for (int i = 0; i < 2 * Stages; ++i)
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
-                   :: "r"(shared + barrier_offset + 8 * i), "r"(i % 2 ? consumers : producers)
+                   :: "r"(shared - barriers_before + 8 * i), "r"(i % 2 ? consumers : producers)
                    : "memory");
   }
 

@@ -267,7 +267,16 @@ def random_address(bench, is_store):
     return address
 
 
-EXTRA = [TileConfig(192, 128, "pingpong", (1, 2)), TileConfig(128, 208, "pingpong", (2, 1))]
+EXTRA = [
+    TileConfig.parse(text)
+    for text in (
+        "192x128-pingpong-c1x2",
+        "128x208-pingpong-c2x1",
+        "256x128-cooperative-c1x2",
+        "128x64-cooperative-swap",
+        "256x128-multistage",
+    )
+]
 
 
 @pytest.mark.parametrize(
@@ -294,5 +303,10 @@ def test_pairs_of_adjacent_columns(config):
     gated = (bench.acc + bench.load(bench.column)) * bench.other + bench.load(bench.rows())
     bench.store(bench.rows(), gated)
     bench.reduce("argmax", bench.other, 1, 64)
-    with open_device("sm_80" if config is AMPERE else "sm_90a") as device:
+    if config in EXTRA:
+        kind = str(random.choice(["sum", "amax", "argmin", "logsumexp", "deviation"]))
+        cell = [(1, config.n), (64, 1)][random.integers(2)]
+        bench.reduce(kind, value, *cell[:: -1 if config.swap else 1])
+    arch = "sm_80" if config.schedule == "multistage" else "sm_90a"
+    with open_device(arch, mode="shuffled", seed=seed) as device:
         bench.check(device, config)

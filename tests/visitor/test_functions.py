@@ -100,6 +100,20 @@ def test_loop_variables_change_all_at_once(device):
     assert matches(result, 5 * product(x, w) + 8)
 
 
+def test_only_exact_products_are_fused_into_a_difference(device):
+    @cf.fuse
+    def differences(x, w, b):
+        y = (x @ w.T).float()
+        return b - 2 * y, y * 0.25 - b, y * 3 - b
+
+    x, w, b = (random_array(shape, seed=1) for shape in ((20, 16), (24, 16), 24))
+    y, c = product(x, w), exact(b)
+    results = device.run(differences.with_config(PINGPONG), x, w, b)
+    assert matches(results, (c - 2 * y, y / 4 - c, 3 * y - c))
+    source = device.launches[0].visitor.source
+    assert (source.count("fmaf("), source.count("__fsub_rn(")) == (2, 1)
+
+
 def test_names_mean_nothing(device):
     @cf.fuse
     def named(tile, acc, float, größe, p):
