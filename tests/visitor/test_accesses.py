@@ -293,7 +293,12 @@ def test_random_addresses(seed):
         load, store = (str(random.choice(["bf16", "bf16", "f32", "e4m3"])) for _ in range(2))
         value = value + bench.load(random_address(bench, False), load)
         bench.store(random_address(bench, True), value, dtype=store)
-    with open_device("sm_80" if config is AMPERE else "sm_90a", seed=seed) as device:
+    if config in EXTRA:
+        kind = str(random.choice(["sum", "amax", "argmin", "logsumexp", "deviation"]))
+        cell = [(1, config.n), (64, 1)][random.integers(2)]
+        bench.reduce(kind, value, *cell[:: -1 if config.swap else 1])
+    arch = "sm_80" if config.schedule == "multistage" else "sm_90a"
+    with open_device(arch, mode="shuffled", seed=seed) as device:
         bench.check(device, config)
 
 
@@ -303,10 +308,5 @@ def test_pairs_of_adjacent_columns(config):
     gated = (bench.acc + bench.load(bench.column)) * bench.other + bench.load(bench.rows())
     bench.store(bench.rows(), gated)
     bench.reduce("argmax", bench.other, 1, 64)
-    if config in EXTRA:
-        kind = str(random.choice(["sum", "amax", "argmin", "logsumexp", "deviation"]))
-        cell = [(1, config.n), (64, 1)][random.integers(2)]
-        bench.reduce(kind, value, *cell[:: -1 if config.swap else 1])
-    arch = "sm_80" if config.schedule == "multistage" else "sm_90a"
-    with open_device(arch, mode="shuffled", seed=seed) as device:
+    with open_device("sm_80" if config is AMPERE else "sm_90a") as device:
         bench.check(device, config)
