@@ -47,7 +47,7 @@ def _by_blocks_of_rows(
 ) -> Any:
     """`loss_and_statistics` for NumPy, which stores the logits that a kernel keeps in registers."""
     rows = max(1, HOST_LOGITS // max(1, len(weight)))
-    blocks = zip(x.split(rows), target.split(rows), strict=True)
+    blocks = zip(torch.split(x, rows), torch.split(target, rows), strict=True)
     parts = [loss_and_statistics(a, weight, bias, b, ignore_index, "none") for a, b in blocks]
     losses, normalizers, counts = zip(*parts, strict=True)
     count = sum(counts)
