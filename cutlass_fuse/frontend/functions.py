@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from cutlass_fuse.errors import FusionError
@@ -45,7 +45,7 @@ class Functions:
         cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
         copy = FunctionType(
             code or original,
-            self._globals(function, blind=code is None),
+            self._globals(function, code),
             function.__name__,
             function.__defaults__
             and outside.watch(function.__defaults__, f"{name}.__defaults__", "default"),
@@ -71,8 +71,10 @@ class Functions:
                 return functools.partial(hooks.call, seen)  # Its source may be there.
         return seen
 
-    def _globals(self, function: FunctionType, blind: bool) -> dict[str, Any]:
-        real, names = function.__globals__, names_in(function.__code__)
+    def _globals(self, function: FunctionType, rewrite: CodeType | None) -> dict[str, Any]:
+        # The rewrite may reach statements that Python dropped from the original as unreachable.
+        real, names = function.__globals__, names_in(rewrite or function.__code__)
+        blind = rewrite is None
         if id(real) not in self._namespaces:
             first = {name: real[name] for name in _MODULE_NAMES if name in real} | {"__cf__": hooks}
             self._namespaces[id(real)] = real, dict(first), first

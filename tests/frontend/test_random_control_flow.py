@@ -52,7 +52,7 @@ def random_function(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(150), pytest.param(range(150, 3000), marks=pytest.mark.exhaustive)]
+    "seeds", [[*range(150), 1036], pytest.param(range(150, 3000), marks=pytest.mark.exhaustive)]
 )
 def test_each_element_runs_as_python_would(tmp_path, seeds):
     for seed in seeds:
