@@ -44,7 +44,8 @@ def operation(
 
         @functools.wraps(body)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            tracer = active()
+            torch = sys.modules.get("torch")  # Its compiler cannot read a ContextVar.
+            tracer = None if torch and torch.compiler.is_dynamo_compiling() else active()
             if tracer is None:
                 from cutlass_fuse.frontend.eager import run_eagerly
 

@@ -30,7 +30,7 @@ def torch_spellings(name: str) -> list[Any]:
         spaces = spaces[:1]
     elif name in ("norm", "softmax", "log_softmax"):
         spaces = [torch] if name == "norm" else [torch, spaces[0], spaces[2]]
-    return [found for space in spaces if callable(found := vars(space).get(name))]
+    return [getattr(space, name) for space in spaces if callable(getattr(space, name, None))]
 
 
 @functools.cache

@@ -274,6 +274,14 @@ def test_an_undecorated_function_is_its_own_reference():
     assert_same([*map(torch.as_tensor, layer(*(x.numpy() for x in operands)))], layer(*operands))
 
 
+def test_eager_ops_compile_with_no_graph_break():
+    def layer(x):
+        return cf.softmax(cf.gelu(x, approximate="tanh"), dim=-1)
+
+    x = OPERANDS["x"]
+    assert_same(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+
+
 def test_grouped_mm_multiplies_each_group_by_its_own_matrix():
     x, w, offsets = randn(7, 6), randn(3, 6, 5), torch.tensor([2, 2, 6], dtype=torch.int32)
     expected = torch.cat([x[:2] @ w[0], x[2:6] @ w[2], 0 * x[6:] @ w[0]])
