@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 from cutlass_fuse.compiler import cache, toolchain
@@ -59,6 +60,8 @@ def _gemm(template: GemmTemplate, visitor_source: str, one_piece: bool, folder: 
         sources = [gemm_source(template, visitor_source)]
     else:
         sources = [plugged_source(template, visitor_source), socketed_source(template)]
+    # Given all 255 registers, ptxas may overlap an epilogue's elements until a few words spill.
+    attempts: list[list[str]] = [[]] if template.has_tma else [[], ["--register-usage-level=2"]]
 
     def make() -> Binary:
         if one_piece:
@@ -67,11 +70,17 @@ def _gemm(template: GemmTemplate, visitor_source: str, one_piece: bool, folder: 
             visitor = toolchain.compile_to_ptx(sources[0], template.arch)
             gemm, layout = _socketed(template, folder)
             ptx = splice(gemm, visitor)
-        cubin, report = toolchain.assemble(ptx, template.arch)
-        resources = resources_of(cubin, report, template.shared_bytes)
-        return Binary(ENTRY, ptx, cubin, resources, _with_parameter_sizes(layout, ptx))
+        layout = _with_parameter_sizes(layout, ptx)
+        binaries = []
+        for flags in attempts:
+            cubin, report = toolchain.assemble(ptx, template.arch, *flags)
+            resources = resources_of(cubin, report, template.shared_bytes)
+            binaries.append(Binary(ENTRY, ptx, cubin, resources, layout))
+            if not resources.spill_bytes:
+                break
+        return min(binaries, key=lambda binary: binary.resources.spill_bytes)
 
-    return _built(_key(template.arch, *sources), make)
+    return _built(_key(template.arch, *sources, *chain(*attempts)), make)
 
 
 def _with_parameter_sizes(layout: dict[str, int], ptx: str) -> dict[str, int]:

@@ -116,12 +116,12 @@ def compile_to_ptx(source: str, arch: str, *, has_cutlass: bool = False) -> str:
     return str(text)
 
 
-def assemble(ptx: str, arch: str) -> tuple[bytes, str]:
+def assemble(ptx: str, arch: str, *flags: str) -> tuple[bytes, str]:
     """The cubin, and ptxas's report on it."""
     with tempfile.TemporaryDirectory(prefix="cutfuse-") as folder:
         Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
         command = [executable("ptxas"), f"-arch={arch}", "-v", "kernel.ptx", "-o", "kernel.cubin"]
-        child = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        child = subprocess.run([*command, *flags], cwd=folder, capture_output=True, text=True)
         if child.returncode:
             raise CompileError(f"ptxas stopped with status {child.returncode}:\n{child.stderr}")
         return Path(folder, "kernel.cubin").read_bytes(), child.stderr

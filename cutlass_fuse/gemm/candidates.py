@@ -153,6 +153,9 @@ def default_config(
     if mode is GemmUniversalMode.Invalid:
         raise FusionError("GemmUniversalMode.Invalid cannot be run")
     usual = list(_forced(_usual(product, target), product, target, mode, split_k))
+    if len(product.b) == 2 and epilogue_cost.tile_loads:
+        # RoPE and its kin hold two values and their tables, which spills beside 192 accumulators.
+        usual = [each for each in usual if each.schedule != "pingpong" or each.m <= 128]
     if ranked := _ranked(iter(usual), product, epilogue_cost, target):
         return ranked[0]
     reason = refusal(usual[0], product, target)

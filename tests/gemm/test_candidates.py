@@ -177,6 +177,12 @@ def test_a_heavy_epilogue_hides_behind_pingpong():
     assert default_config(described(16384, 3072, 768), HEAVY, H100).schedule == "pingpong"
 
 
+def test_pairs_with_full_tile_inputs_keep_registers_free():
+    product = described(16384, 3072, 768, paired=True)
+    assert default_config(product, HEAVY, H100).m == 192
+    assert default_config(product, replace(HEAVY, tile_loads=2), H100).m == 128
+
+
 @pytest.mark.parametrize("m", [8, 512])
 def test_forced_splits(m):
     product, parallel = described(m, 512, 8192), GemmUniversalMode.GemmSplitKParallel
