@@ -16,12 +16,9 @@ CUTFUSE_INLINE int opaque(int x) {
   return x;
 }
 
-// The same number, as if it were new. What one block derives from it is then not kept in registers
-// for the next.
-CUTFUSE_INLINE int renewed(int x) {
-  asm volatile("" : "+r"(x));
-  return x;
-}
+// The same number, by a way that ptxas cannot see through. What one block derives from it is then
+// not kept in registers for the next.
+CUTFUSE_INLINE int renewed(int x) { return __shfl_xor_sync(~0u, x, 0); }
 
 CUTFUSE_INLINE int lane_index() { return threadIdx.x % 32; }
 CUTFUSE_INLINE int warp_in_group() { return threadIdx.x / 32 % 4; }

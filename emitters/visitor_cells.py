@@ -50,11 +50,12 @@ class CellWriter:
         cells, section = self.cells, self.section
         # Only cells that an edge cuts need a mask. Whether M cuts one must not show in the text.
         is_cut = section.own.section.column.extent % cells.partial.columns != 0
-        masks = {
-            "row": cells.rows > 1 and (is_cut or section.axis != "row"),
-            "column": cells.columns > 1 and (is_cut or section.axis != "column"),
-        }
-        valid = conjunction(*(section.inside(axis) if on else True for axis, on in masks.items()))
+        masks_rows = cells.rows > 1 and (is_cut or section.axis != "row")
+        masks_columns = cells.columns > 1 and (is_cut or section.axis != "column")
+        valid = conjunction(
+            section.inside("row") if masks_rows else True,
+            section.before_last_column() if masks_columns else True,
+        )
         if cells.columns > 1:
             self.code.line(f"{self.items}[h][k] = {{{value}, offset + column_offset(k), {valid}}};")
         elif cells.rows > 1:

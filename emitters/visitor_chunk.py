@@ -123,7 +123,7 @@ class Folds:
             code.line(f"Item<{fold_type(fold.inputs[0])}> {items}[2][{chunk.count}];")
             with chunk.elements() as scope:
                 is_cut = own.column.extent % fold.columns != 0
-                valid = conjunction(section.inside("column") if is_cut else True)
+                valid = section.before_last_column() if is_cut else "true"
                 code.line(f"{items}[h][k] = {{{scope.compute(fold.inputs)[0]}, 0, {valid}}};")
             with code.unrolled("h", 2):
                 code.line(f"{reducer}[h].fold({items}[h]);")

@@ -263,6 +263,7 @@ def _registers(section: SectionPlan, template: GemmTemplate) -> tuple[float, flo
         is_loose = access in direct and access.width(section.column_start) == 1
         per_column += max(access.column_bytes, 4 * is_loose) / 8
     per_column += sum(cells.scratch_bytes(1) for cells in section.cells if cells.columns == 1) / 64
+    per_column += section.masks_columns * (1 + len(section.cells)) / 4
     per_column += 0 if section.unrolls else (1 + template.paired)
     return fixed, per_column
 

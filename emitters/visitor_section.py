@@ -75,6 +75,10 @@ class SectionText:
     def inside(self, axis: str, position: str | None = None) -> str:
         return f"within({position or axis}, {self.rows if axis == 'row' else self.columns})"
 
+    def before_last_column(self) -> str:
+        """Whether the element [h][k] exists, in a run that starts inside: one compare, no add."""
+        return f"offset + column_offset(k) < opaque({self.columns} - own_first_column)"
+
     def scope(self, in_bounds: str = "true", known: Sources = _NOTHING) -> Scope:
         variables: Sources = {
             self.batch: "tile.batch",

@@ -78,7 +78,10 @@ class StoreWriter:
         block = "block" if plan.template.groups == 1 else "(2 * block + group)"
         code.line(f"const int block_offset = {BLOCK_ROWS} * {block};")
         code.line("const int block_row = first_row + block_offset;")
-        code.line("const int own_first_column = renewed(first_column + own_column(0));")
+        first = "first_column + own_column(0)"
+        if plan.blocks > 1 and (own.columns or own.masks_columns):
+            first = f"renewed({first})"
+        code.line(f"const int own_first_column = {first};")
         if own.rows or own.fetched_rows:
             self._write_rows()
         addresses = {

@@ -98,6 +98,11 @@ class SectionPlan:
         return [*self.loads.values(), *(access for _, access in self.stores)]
 
     @property
+    def masks_columns(self) -> bool:
+        """Whether N ends inside a cell along the tile's columns."""
+        return not self._template.swap and any(self.column.extent % c.columns for c in self.cells)
+
+    @property
     def boxed_loads(self) -> list[Access]:
         return [access for access in self.loads.values() if access.box_offset is not None]
 
