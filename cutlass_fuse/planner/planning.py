@@ -14,6 +14,7 @@ from cutlass_fuse.planner.notes import Notes
 from cutlass_fuse.planner.options import Options
 from cutlass_fuse.planner.plan import Plan
 from cutlass_fuse.planner.schedule import ArrayContext, GemmStep, Scheduler, Step
+from cutlass_fuse.planner.single_rows import with_rows_like
 from cutlass_fuse.specs import TensorSpec
 
 Item = tuple[Fusion, Sequence[TensorSpec | None], Sequence[TensorSpec] | None]
@@ -81,11 +82,16 @@ def _shared_kernels(steps: Sequence[Step], target: Target, options: Options) -> 
     kernels: list[Kernel] = []
     sweeps: dict[str, list[Sweep]] = {}
     gemms: dict[object, list[tuple[GemmStep, Visitor]]] = {}
+    products = [step for step in steps if isinstance(step, GemmStep)]
+    model = max(products, key=lambda step: step.product.size.m, default=None)
     for step in steps:
         if isinstance(step, Sweep):
             sweeps.setdefault(emit_sweep(step, target).source, []).append(step)
         elif step.template.array:
-            visitor = emit_visitor(step.epilogue, step.template)
+            epilogue = step.epilogue
+            if model is not None and step.product.size.m == 1:
+                epilogue = with_rows_like(epilogue, model.epilogue)
+            visitor = emit_visitor(epilogue, step.template)
             key = step.template, step.config, visitor.source
             gemms.setdefault(key, []).append((step, visitor))
         else:
