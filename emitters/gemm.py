@@ -111,6 +111,7 @@ def _instantiation(template: GemmTemplate, *preludes: str) -> list[str]:
         "b_k_major": template.b_k_major,
         "paired_a": template.paired and template.swap,
         "paired_b": template.paired and not template.swap,
+        "nested_batch": template.nested_batch,
     }
     return [
         *lines,

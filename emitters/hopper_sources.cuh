@@ -18,12 +18,18 @@ struct Sources {
   int batch_steps[matrix_count];  // 0 broadcasts
   // Index j of a pair is at coordinates (j % run, j / run), and one box holds box_rows of them.
   int run, box_rows;
+  // A nested batch has two coordinates: with e = batch / repeat, they are e % batch_run and
+  // e / batch_run * run_step.
+  struct Nesting {
+    unsigned repeat, batch_run, run_step;
+  } nestings[nested_batch ? matrix_count : 1];
 };
 
 CUTFUSE_FIELD(Sources, maps)
 CUTFUSE_FIELD(Sources, batch_steps)
 CUTFUSE_FIELD(Sources, run)
 CUTFUSE_FIELD(Sources, box_rows)
+CUTFUSE_FIELD(Sources, nestings)
 
 // Loads one operand's tiles. The `Sharers` CTAs that need the same tile each load a part of it, and
 // multicast that to the others.
@@ -46,7 +52,7 @@ struct Loader {
 
   Sources const& sources;
   int index, run_index = 0;  // the tile's origin
-  int batch, rank;
+  int batch, outer_batch = 0, rank;
   uint16_t sharers;  // a mask of ranks in the cluster
 
   __device__ Loader(Sources const& sources, int origin, int batch, int rank, uint16_t sharers)
@@ -55,18 +61,29 @@ struct Loader {
       run_index = unsigned(origin) / sources.run;
       index -= run_index * sources.run;
     }
+    if constexpr (nested_batch) {
+      auto nesting = sources.nestings[First];
+      unsigned entry = unsigned(batch) / nesting.repeat;
+      this->batch = entry % nesting.batch_run;
+      outer_batch = entry / nesting.batch_run * nesting.run_step;
+    }
+  }
+
+  template <class... Coordinates>
+  __device__ void copy(void const* map, uint64_t* barrier, char* to, Coordinates... at) const {
+    constexpr auto hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    if constexpr (Sharers > 1) {
+      cute::SM90_TMA_LOAD_MULTICAST::copy(map, barrier, sharers, hint, to, at...);
+    } else {
+      cute::SM90_TMA_LOAD::copy(map, barrier, hint, to, at...);
+    }
   }
 
   template <class... Coordinates>
   __device__ void box(int matrix, uint64_t* barrier, char* to, Coordinates... at) const {
-    void const* map = &sources.maps[matrix];
     int entry = batch < 0 ? -1 : batch * sources.batch_steps[matrix];
-    constexpr auto hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    if constexpr (Sharers > 1) {
-      cute::SM90_TMA_LOAD_MULTICAST::copy(map, barrier, sharers, hint, to, at..., entry);
-    } else {
-      cute::SM90_TMA_LOAD::copy(map, barrier, hint, to, at..., entry);
-    }
+    if constexpr (nested_batch) copy(&sources.maps[matrix], barrier, to, at..., entry, outer_batch);
+    else copy(&sources.maps[matrix], barrier, to, at..., entry);
   }
 
   __device__ void half(int which, uint64_t* barrier, char* stage, int k) const {

@@ -9,6 +9,15 @@ namespace cutfuse_gemm {
 struct Matrix {
   char const* base;
   long long stride, run_stride, batch_stride;
+  // With e = batch / repeat, a nested batch's entry is e % batch_run of run e / batch_run.
+  long long batch_run_stride;
+  unsigned repeat, batch_run;
+
+  __device__ long long offset_of(int batch) const {
+    if constexpr (!nested_batch) return batch * batch_stride;
+    unsigned entry = batch / repeat;
+    return entry % batch_run * batch_stride + entry / batch_run * batch_run_stride;
+  }
 };
 
 struct Sources {
@@ -22,6 +31,9 @@ CUTFUSE_FIELD(Matrix, base)
 CUTFUSE_FIELD(Matrix, stride)
 CUTFUSE_FIELD(Matrix, run_stride)
 CUTFUSE_FIELD(Matrix, batch_stride)
+CUTFUSE_FIELD(Matrix, batch_run_stride)
+CUTFUSE_FIELD(Matrix, repeat)
+CUTFUSE_FIELD(Matrix, batch_run)
 CUTFUSE_FIELD(Sources, matrices)
 CUTFUSE_FIELD(Sources, rows)
 CUTFUSE_FIELD(Sources, columns)
@@ -44,8 +56,8 @@ struct Reader {
         extent(extent),
         k_begin(work.first_k_tile * tile_k),
         k_end(work.batch < 0 ? 0 : min(sources.k, k_begin + work.k_tiles * tile_k)) {
-    first.base += max(work.batch, 0) * first.batch_stride;
-    second.base += max(work.batch, 0) * second.batch_stride;
+    first.base += first.offset_of(max(work.batch, 0));
+    second.base += second.offset_of(max(work.batch, 0));
   }
 
   // Copies the vector at (row, k) of a K tile. What lies past the end of K becomes zeros.

@@ -62,6 +62,8 @@ def accepts(
         strides.append(matrix.run_stride)
     if batch > 1 and matrix.batch_stride:
         strides.append(matrix.batch_stride)
+    if matrix.nesting and matrix.nesting.run_stride:
+        strides.append(matrix.nesting.run_stride)
     for stride in strides:
         if stride * itemsize % 16:
             return f"a stride of {stride * itemsize} bytes is not a multiple of 16"
@@ -80,6 +82,8 @@ def can_pair(product: Product, target: Target) -> str | None:
         return "the two weights differ in dtype"
     if is_k_major(first, k) != is_k_major(second, k):
         return "only one of the two weights is transposed"
+    if first.nesting != second.nesting:
+        return "the batch entries of the two weights are laid out differently"
     run = simplified(first, half).run
     if run != simplified(second, half).run or (run and half % run):
         return "the two weights do not come in whole runs of one length"

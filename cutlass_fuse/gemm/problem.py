@@ -37,6 +37,17 @@ class GemmCoord(NamedTuple):
         return self.m, self.n
 
 
+class Nesting(NamedTuple):
+    """Batch entries that are not evenly spaced, as the heads of a [B, S, H, D] tensor are not.
+
+    With `e = batch // repeat`, an entry starts at `e % run * batch_stride + e // run * run_stride`.
+    """
+
+    repeat: int
+    run: int
+    run_stride: int
+
+
 @dataclass(frozen=True, slots=True)
 class Matrix:
     """An operand in memory. Strides count elements; its dtype is its buffer's.
@@ -54,6 +65,7 @@ class Matrix:
     batch_stride: int = 0
     run: int = 0
     run_stride: int = 0
+    nesting: Nesting | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +86,10 @@ class Product:
     offsets: Pointer | None = None
     fast_accumulation: bool = False  # fp8 only
     in_array: bool = False  # one item of an `Array` launch
+
+    @property
+    def is_nested(self) -> bool:
+        return any(matrix.nesting for matrix in (self.a, *self.b))
 
 
 @dataclass(frozen=True, slots=True)

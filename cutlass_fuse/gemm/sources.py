@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.gemm.packing import Packer, long
-from cutlass_fuse.gemm.problem import Matrix, Product
+from cutlass_fuse.gemm.problem import Matrix, Nesting, Product
 from cutlass_fuse.gemm.template import GemmTemplate, simplified
 from cutlass_fuse.gemm.tiling import round_up
 from cutlass_fuse.launch import TensorMap
@@ -27,6 +27,7 @@ class _Side:
     paired: bool
     tile: int  # its rows in one tile
     sharers: int  # CTAs of a cluster that need the same tile
+    nesting: Nesting | None  # every side has one if any has
 
     @property
     def box_rows(self) -> int:
@@ -59,7 +60,9 @@ def _sides(template: GemmTemplate, product: Product) -> Iterator[_Side]:
         for matrix in matrices:
             batch = product.batch if matrix.batch_stride and not shared_by_groups else 1
             paired = len(matrices) == 2
-            yield _Side(simplified(matrix, extent), extent, batch, k_major, paired, tile, sharers)
+            nesting = matrix.nesting or (Nesting(1, batch, 0) if template.nested_batch else None)
+            plain = simplified(matrix, extent)
+            yield _Side(plain, extent, batch, k_major, paired, tile, sharers, nesting)
 
 
 def _tensor_map(side: _Side, k: int) -> TensorMap:
@@ -75,7 +78,12 @@ def _tensor_map(side: _Side, k: int) -> TensorMap:
         dimensions.reverse()
     if side.paired:
         dimensions.append((side.extent // run, matrix.run_stride, side.box_rows // box_run))
-    dimensions.append((side.batch, matrix.batch_stride, 1))
+    if side.nesting is None:
+        dimensions.append((side.batch, matrix.batch_stride, 1))
+    else:
+        repeat, batch_run, stride = side.nesting
+        runs = side.batch // (repeat * batch_run) if stride else 1
+        dimensions += [(batch_run, matrix.batch_stride, 1), (runs, stride, 1)]
 
     strides, span = [], dimensions[0][0] * dtype.itemsize
     for extent, stride, _ in dimensions[1:]:
@@ -105,9 +113,14 @@ def pack_sources(packer: Packer, start: int, template: GemmTemplate, product: Pr
             packer.put(start + layout["Sources_batch_steps"] + index * 4, int(side.batch > 1))
             if side.paired:
                 packer.fields("Sources", start, box_rows=side.box_rows)
+            if side.nesting is not None:
+                repeat, batch_run, run_stride = side.nesting
+                for word, value in enumerate((repeat, batch_run, int(run_stride > 0)), 3 * index):
+                    packer.put(start + layout["Sources_nestings"] + word * 4, value)
         else:
             size = matrix.base.buffer.dtype.itemsize
             stride, extent = (matrix.stride, side.extent) if side.k_major else (matrix.k_stride, k)
+            nesting = side.nesting or Nesting(1, 1, 0)
             packer.fields(
                 "Matrix",
                 start + layout["Sources_matrices"] + index * layout["Matrix"],
@@ -115,6 +128,9 @@ def pack_sources(packer: Packer, start: int, template: GemmTemplate, product: Pr
                 stride=long(stride * size if extent > 1 else 0),
                 run_stride=long(matrix.run_stride * size if matrix.run else 0),
                 batch_stride=long(matrix.batch_stride * size if side.batch > 1 else 0),
+                batch_run_stride=long(nesting.run_stride * size),
+                repeat=nesting.repeat,
+                batch_run=nesting.run,
             )
     if not template.has_tma:
         rows, columns = extents(template, product)

@@ -42,6 +42,7 @@ class GemmTemplate:
     paired: bool = False
     grouped: bool = False
     array: bool = False
+    nested_batch: bool = False
     stream_k: bool = False  # CUTLASS's stream-K scheduler, which runs serial split-K too
     promotes: bool = False  # fp8 sums move to f32 registers as they go
 
@@ -163,6 +164,7 @@ def template_for(product: Product, config: TileConfig, target: Target) -> GemmTe
         paired=len(product.b) == 2,
         grouped=product.offsets is not None,
         array=product.in_array,
+        nested_batch=product.is_nested,
         stream_k=config.reduces_in_kernel,
         promotes=promotes(product),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from cutlass_fuse.gemm.legality import accepts, can_pair
-from cutlass_fuse.gemm.problem import GemmCoord, Matrix, Product
+from cutlass_fuse.gemm.problem import GemmCoord, Matrix, Nesting, Product
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.ir import nodes
 from cutlass_fuse.ir.index import Index, Role, Variable
@@ -32,15 +32,30 @@ def _through_views(value: Val, place: Place) -> Iterator[Element]:
         yield value, place
 
 
+def _nested(address: Index, batch: Variable) -> tuple[int | None, Nesting | None]:
+    """The batch stride and the nesting, if one digit of the batch or two neighbours give them."""
+    match [term for term in address.terms if batch in Index((term,)).sources()]:
+        case [(inner, stride)] if inner.source is batch:
+            return stride, Nesting(inner.divisor, inner.extent, 0)
+        case [(inner, stride), (outer, run_stride)] if (
+            inner.source is outer.source is batch
+            and outer.divisor == inner.divisor * inner.extent
+            and outer.divisor * outer.extent == batch.extent
+        ):
+            return stride, Nesting(inner.divisor, inner.extent, run_stride)
+    return None, None
+
+
 class _Operand:
     """One side of a product, seen as batch entries of `lines` by `k` elements."""
 
     def __init__(
-        self, value: Val, is_right: bool, lines: int | None = None, in_groups: bool = False
+        self, value: Val, is_right: bool, lines: int | None = None, is_grouped: bool = False
     ) -> None:
         self.value = value
         self.is_right = is_right
-        self.in_groups = in_groups
+        self.in_groups = is_grouped and not is_right
+        self.may_nest = value.ndim == 3 and not is_grouped
         all_lines, depth = value.shape[-2:][:: -1 if is_right else 1]
         batches = all_lines // lines if lines else value.numel // (all_lines * depth)
         self.variables = (
@@ -57,11 +72,14 @@ class _Operand:
         """The matrix, or why the kernel cannot read it from there."""
         address = home.address(place)
         strides = [address.stride(variable) for variable in self.variables]
+        nesting = None
+        if strides[2] is None and self.may_nest:
+            strides[2], nesting = _nested(address, self.variables[2])
         if None in strides:
             return "its rows or batch entries are not evenly spaced"
         stride, k_stride, batch_stride = (each or 0 for each in strides)
         base = Pointer(home.buffer, address.constant * home.buffer.dtype.itemsize)
-        matrix = Matrix(base, stride, k_stride, batch_stride)
+        matrix = Matrix(base, stride, k_stride, batch_stride, nesting=nesting)
         lines, k, batches = (variable.extent for variable in self.variables)
         return accepts(matrix, lines, k, batches, target, in_groups=self.in_groups) or matrix
 
@@ -118,10 +136,8 @@ def locate(
     batch = b.shape[0] if offsets else expr.output.numel // (size.m * size.n)
     is_plain = a.ndim == b.ndim == 2
     matrices, sources = [], []
-    for operand in (
-        _Operand(a, is_right=False, in_groups=bool(offsets)),
-        _Operand(b, is_right=True),
-    ):
+    for value, is_right in ((a, False), (b, True)):
+        operand = _Operand(value, is_right, is_grouped=bool(offsets))
         found = operand.find(memory, target)
         if isinstance(found, str) and is_plain and not operand.is_right and not in_array:
             rows = operand.uneven_rows(memory)
