@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from types import MethodType
 from typing import Any
@@ -12,14 +12,14 @@ import numpy as np
 from cutlass_fuse.runtime.library import library_of
 from cutlass_fuse.specs import TensorSpec
 
-_Reader = Callable[[Any], Hashable]
+_Reader = Callable[[Any], object]
 
 
 class NotPlainError(Exception):
     """An argument stands for a tensor, as a FakeTensor does, and has no key."""
 
 
-def key_of(values: Iterable[Any]) -> tuple[Hashable, ...]:
+def key_of(values: Iterable[Any]) -> tuple[object, ...]:
     try:
         return tuple([_READERS[type(value)](value) for value in values])
     except KeyError:
@@ -61,7 +61,7 @@ def _reader_for(value: object) -> _Reader:
     return id
 
 
-def _refuse(value: object) -> Hashable:
+def _refuse(value: object) -> object:
     raise NotPlainError
 
 
