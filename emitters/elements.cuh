@@ -4,6 +4,8 @@
 // are stored. Rounding is to nearest even; to fp8 it saturates, and keeps NaN.
 #pragma once
 
+#include "offsets.cuh"
+
 // Generated code names each position and value, whether or not a later statement needs it.
 #pragma nv_diag_suppress 177
 

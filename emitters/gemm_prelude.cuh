@@ -2,6 +2,8 @@
 // cutfuse_gemm, and the headers after them are written in terms of those constants.
 #pragma once
 
+#include "offsets.cuh"
+
 #define CUTLASS_ENABLE_GDC_FOR_SM90  // CUTLASS releases the next launch during its last tile.
 
 #ifdef __CUDACC_RTC__
@@ -11,9 +13,6 @@ namespace std {
 using cuda::std::is_pointer_v;
 using cuda::std::void_t;
 }  // namespace std
-#define CUTFUSE_OFFSET __builtin_offsetof
-#else
-#define CUTFUSE_OFFSET offsetof
 #endif
 
 #include <cute/tensor.hpp>

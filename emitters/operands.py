@@ -98,6 +98,6 @@ class Operands:
             *(f"  {field.type} {field.name};" for field in fields),
             "};",
             f"static_assert(sizeof({name}) == {len(data)}"
-            f" && __builtin_offsetof({name}, {fields[-1].name}) == {last});",
+            f" && CUTFUSE_OFFSET({name}, {fields[-1].name}) == {last});",
         ]
         return "\n".join(lines) + "\n", Block(bytes(data), tuple(patches))
