@@ -59,7 +59,7 @@ class Draft:
         return exprs_for(stored + [value for _, s, value in self._folded if s == section])
 
     def summarize(self) -> tuple[EpilogueCost, str]:
-        """The cost, and a fingerprint that is the same at every size."""
+        """The cost, and a fingerprint free of sizes. Users' tuned configs are stored under it."""
         region = self._region
         instructions = loaded = stored = across = 0.0
         tile_loads = 0
@@ -79,6 +79,7 @@ class Draft:
                 stored += size
                 across += size * (store.address.stride(region.row) == 1 < section.column.extent)
             words += [name_of(expr) for expr in in_tile if not isinstance(expr, program.Load)]
+            words += [f"load {load.buffer.dtype}" for load in loads]
             words += [*kinds, *(str(store.buffer.dtype) for store in section.stores)]
         cost = EpilogueCost(instructions, tile_loads, loaded, stored, 2 * across > stored)
         return cost, hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]

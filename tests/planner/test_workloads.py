@@ -5,7 +5,7 @@ import math
 import pytest
 
 import cutlass_fuse as cf
-from cutlass_fuse.cli.workloads import load_suite
+from cutlass_fuse.cli.workloads import load_suite, make_workload
 
 
 def plan_of(workload, arch="sm_90a"):
@@ -26,3 +26,18 @@ def test_decode_keeps_the_sms_busy(workload):
     (gemm,) = plan_of(workload).gemms
     assert gemm.config.swap
     assert math.ceil(gemm.problem.n / gemm.config.m) * gemm.config.split_k >= 100
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "fingerprint"),
+    [
+        ("bias", "df173085d978d352"),
+        ("residual", "41052a3c6ad3dad5"),
+        ("swiglu", "25f6e23a5f3a860b"),
+    ],
+)
+@pytest.mark.parametrize("size", [(4096, 768, 768), (300, 2048, 64)], ids=str)
+def test_fingerprints_do_not_change(epilogue, fingerprint, size):
+    """Stored winners are found by these. A new formula needs a migration of users' stores."""
+    workload = make_workload(epilogue, [], {}).resized(dict(zip("mnk", size, strict=True)))
+    assert plan_of(workload).gemms[0].fingerprint == fingerprint
