@@ -34,7 +34,7 @@ def split_row_scale(
         sides = [expr.inputs, expr.inputs[::-1]] if expr.op is ops.MUL else [expr.inputs]
         sides = [(x, y) for x, y in sides if x.shape == value.shape and graph.products_behind(x)]
         for unscaled, scale in sides:
-            if graph.products_behind(scale) and _is_constant_along_k(scale, chain):
+            if _is_a_root_of_a_sum(scale, graph) and _is_constant_along_k(scale, chain):
                 return _rebuild(chain, unscaled, scale, operand, cloner)
         if not sides or len(graph.uses(sides[0][0])) > 1:
             return None
@@ -50,6 +50,19 @@ def _only_multiplied(value: Val, graph: Graph) -> bool:
         else isinstance(use, MatmulOp) and value not in use.inputs[1:]
         for use in graph.uses(value)
     )
+
+
+def _is_a_root_of_a_sum(scale: Val, graph: Graph) -> bool:
+    """As a norm's scale is. Values whose squares fit in f32 cannot overflow a product unscaled."""
+    has_root = False
+    value = scale
+    while not isinstance(expr := value.definition, nodes.ReductionOp):
+        derived = [operand for operand in value.operands if graph.products_behind(operand)]
+        if not derived or isinstance(expr, MatmulOp):
+            return False
+        has_root |= isinstance(expr, nodes.Pointwise) and expr.op in (ops.SQRT, ops.RSQRT)
+        value = derived[-1]
+    return has_root and expr.kind == "sum"
 
 
 def _is_constant_along_k(scale: Val, chain: list[Val]) -> bool:

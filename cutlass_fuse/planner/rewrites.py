@@ -82,7 +82,7 @@ class _Rewriter:
             a, op, scale = folded
             self._notes.add(
                 expr,
-                "a row scale is applied after this product, so its operand is rounded "
+                "the norm's row scale is applied after this product, so its operand is rounded "
                 "before scaling and not after; an explicit cast keeps the order as written",
             )
         builder.location = expr.location

@@ -116,6 +116,15 @@ def test_an_explicit_cast_forbids_moving_the_norm():
     assert "row scale" not in str(cf.fuse(block).plan(*specs))
 
 
+def test_a_scale_that_is_no_norm_stays_before_the_product(device):
+    def weighted_mean(x, w, v):
+        weights = (x @ w.T * 0 + 86).exp()
+        return (weights / weights.amax(-1, keepdim=True)) @ v.T
+
+    v = np.abs(random_array((72, 264), "bf16"))  # Unscaled, these sums would overflow.
+    check(device, weighted_mean, *operands(70, 264), v, config=PINGPONG)
+
+
 def test_parallel_split_runs_the_epilogue_once(device):
     def gated(x, w):
         gate, up = (x @ w.T + 1).chunk(2, -1)
