@@ -1,9 +1,7 @@
 """Builds the kernels for a range of M. Every M is planned, so that none can need another."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -15,7 +13,7 @@ from cutlass_fuse.frontend.binding import Path
 from cutlass_fuse.frontend.trees import children, rebuild
 from cutlass_fuse.ir import IdMappingMode, IdModel, nodes
 from cutlass_fuse.ir.val_graph import axes_of
-from cutlass_fuse.planner import Kernel
+from cutlass_fuse.planner.kernels import Kernel, compile_all
 from cutlass_fuse.runtime import Problem
 from cutlass_fuse.runtime.library import describe, element_spec
 from cutlass_fuse.runtime.placement import device_for, target_of
@@ -50,8 +48,7 @@ def precompile(
             outputs = [_reshaped(spec, value.shape) for spec, value in layouts]
             collect(bound.runner.problem(bound.operands, device, outputs or None))
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda kernel: kernel.binary, kernels.values()))
+    compile_all(list(kernels.values()))
     # A GPU is measured with the small one, and `Array` mode uploads its tables with either.
     for capacity in (SMALL, LARGE):
         upload_binary(capacity, target.arch)

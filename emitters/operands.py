@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.emitters.code import held_type, stem, stored_type
+from cutlass_fuse.gemm.tiling import ceil_div
 from cutlass_fuse.ir.nodes import Number
 from cutlass_fuse.launch import Block, Buffer, Pointer, Scalar, TensorMap
 
@@ -58,7 +59,7 @@ class Operands:
     def divisor(self, name: str, value: int, key: Hashable = None) -> str:
         """A `Divisor`, with `.quotient(n)` and `.remainder(n)`, for 2 <= value < 2**31."""
         bits = (value - 1).bit_length()
-        multiplier = -(-(1 << 31 + bits) // value)
+        multiplier = ceil_div(1 << 31 + bits, value)
         data = struct.pack("<iII", value, multiplier, bits - 1)
         return self._add(key, "cutfuse::Divisor", name, 4, data, None)
 

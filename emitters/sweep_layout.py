@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cutlass_fuse.emitters.expressions import Variables, dependencies, instructions, looked_up
+from cutlass_fuse.gemm.tiling import ceil_div
 from cutlass_fuse.ir.index import Index, Variable
 from cutlass_fuse.ir.nodes import Val, exprs_for
 from cutlass_fuse.ir.program import Fold, Load, Pass, Store, Sweep
@@ -76,7 +77,7 @@ class Loop:
 
     @property
     def vectors(self) -> int:
-        return -(-self.variable.extent // self.width)
+        return ceil_div(self.variable.extent, self.width)
 
 
 class Teams(NamedTuple):
@@ -130,7 +131,7 @@ def _plan_loop(
         whole = [a.is_vector(variable, width) for a in read]
         sizes = [a.buffer.dtype.itemsize for a in read]
         return sum(
-            -(-size * width // 4) if w else width for size, w in zip(sizes, whole, strict=True)
+            ceil_div(size * width, 4) if w else width for size, w in zip(sizes, whole, strict=True)
         )
 
     width = _widest_vector(read + written, row, variable)
@@ -174,7 +175,7 @@ def plan_teams(row: Variable, loops: list[Loop], threads: int, sm_count: int) ->
     """Puts neighbouring threads where memory is contiguous, and gives each one visit's work."""
     longest = max(loops, key=lambda loop: loop.vectors)
     has_folds = any(loop.folds for loop in loops)
-    size = min(_power_above(-(-longest.vectors // longest.steps)), threads)
+    size = min(_power_above(ceil_div(longest.vectors, longest.steps)), threads)
     along = across = 0  # bytes of a row that lie closest along it, and across the rows
     for loop in loops:
         for access in loop.accesses:
@@ -198,8 +199,8 @@ def plan_teams(row: Variable, loops: list[Loop], threads: int, sm_count: int) ->
         size = max(size, min(_power_below(longest.vectors), 8))  # whole sectors
 
     # A fold needs its whole row in one block.
-    per_row = 1 if has_folds else max(-(-longest.vectors // (size * longest.steps)), 1)
-    return Teams(size, spacing, per_row, -(-row.extent * size // threads) * per_row)
+    per_row = 1 if has_folds else max(ceil_div(longest.vectors, size * longest.steps), 1)
+    return Teams(size, spacing, per_row, ceil_div(row.extent * size, threads) * per_row)
 
 
 def _power_above(count: int) -> int:

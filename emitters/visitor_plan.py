@@ -13,6 +13,7 @@ from cutlass_fuse.emitters.visitor_access import BLOCK_ROWS, Access
 from cutlass_fuse.emitters.visitor_values import LEAST_COLUMNS, SectionPlan
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.template import GemmTemplate
+from cutlass_fuse.gemm.tiling import round_up
 from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.ir.program import Epilogue, Load
 
@@ -107,7 +108,7 @@ def _place_vectors(plan: VisitorPlan) -> None:
     plan.filled.copies = template.groups
 
     def place(value: Val, length: int, area: Area, offsets: dict[Val, int]) -> bool:
-        size = -(-length // 32) * 32 * value.dtype.compute.itemsize
+        size = round_up(length, 32) * value.dtype.compute.itemsize
         used = plan.vectors.total + plan.filled.total + size * area.copies
         if used > template.visitor_shared_bytes // 4:
             return False

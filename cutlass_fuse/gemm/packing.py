@@ -4,6 +4,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from cutlass_fuse.gemm.tiling import ceil_div
 from cutlass_fuse.launch import Block, Pointer, Scalar, TensorMap
 
 Patch = Pointer | TensorMap | Scalar
@@ -20,7 +21,7 @@ def fast_divmod(divisor: int) -> bytes:
     if divisor == 1:
         return struct.pack("<iII", 1, 0, 0)
     power = 31 + (divisor - 1).bit_length()
-    return struct.pack("<iII", divisor, -(-(1 << power) // divisor), power - 32)
+    return struct.pack("<iII", divisor, ceil_div(1 << power, divisor), power - 32)
 
 
 def fast_divmod_u64(divisor: int) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import Location
 from cutlass_fuse.ir import nodes
+from cutlass_fuse.ir.axes import with_axis, without_axes
 from cutlass_fuse.ir.nodes import Expr, Fusion, Number, Shape, Val
 from cutlass_fuse.ir.ops import Op
 from cutlass_fuse.ir.reshape import derive_domain
@@ -108,7 +109,7 @@ class IrBuilder:
         if any(x.shape[axis] != 1 for axis in axes):
             raise ValueError(f"cannot squeeze axes {tuple(axes)} of {x.shape}")
         expr = nodes.SqueezeOp(tuple(sorted(axes)), inputs=(x,))
-        return self.define(expr, x.dtype, _without(x.shape, axes))
+        return self.define(expr, x.dtype, without_axes(x.shape, axes))
 
     def reshape(self, x: Val, shape: Sequence[int]) -> Val:
         """A squeeze, then merges and splits, then a broadcast; each only if it is needed."""
@@ -120,7 +121,7 @@ class IrBuilder:
         if x.numel == 0:
             return self.full(shape, 0, x.dtype)
         x = self.squeeze(x, _unit_axes(x.shape))
-        core = _without(shape, _unit_axes(shape))
+        core = without_axes(shape, _unit_axes(shape))
         if core != x.shape:
             x = self.define(nodes.ReshapeOp(inputs=(x,)), x.dtype, core)
         return self.broadcast(x, _unit_axes(shape))
@@ -145,16 +146,16 @@ class IrBuilder:
     def slice(self, x: Val, axis: int, start: int, stop: int, step: int = 1) -> Val:
         if not (0 <= start <= stop <= x.shape[axis] and step > 0):
             raise ValueError(f"cannot take {start}:{stop}:{step} of axis {axis} of {x.shape}")
-        shape = _with(x.shape, axis, len(range(start, stop, step)))
+        shape = with_axis(x.shape, axis, len(range(start, stop, step)))
         if shape == x.shape:
             return x
         return self.define(nodes.SliceOp(axis, start, step, inputs=(x,)), x.dtype, shape)
 
     def cat(self, parts: Sequence[Val], axis: int, dtype: DType | None = None) -> Val:
-        if len({_without(part.shape, [axis]) for part in parts}) != 1:
+        if len({without_axes(part.shape, [axis]) for part in parts}) != 1:
             raise ValueError(f"cannot join {[part.shape for part in parts]} along axis {axis}")
         dtype = dtype or parts[0].dtype
-        shape = _with(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        shape = with_axis(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         filled = tuple(part for part in parts if part.numel)
         if not filled:
             return self.full(shape, 0, dtype)
@@ -163,7 +164,7 @@ class IrBuilder:
         return self.define(nodes.CatOp(axis, inputs=filled), dtype, shape)
 
     def gather(self, source: Val, axis: int, index: Val) -> Val:
-        if _without(source.shape, [axis]) != _without(index.shape, [axis]):
+        if without_axes(source.shape, [axis]) != without_axes(index.shape, [axis]):
             raise ValueError(f"cannot gather {index.shape} from {source.shape} along axis {axis}")
         if source.numel == 0:
             missing = math.nan if source.dtype.kind == "float" else 0
@@ -176,7 +177,7 @@ class IrBuilder:
         """The result has the input's dtype, or i64 for a position. Booleans must be cast first."""
         axes = tuple(sorted(axes))
         dtype = DType.i64 if kind in ("argmax", "argmin") else x.dtype
-        shape = _without(x.shape, axes)
+        shape = without_axes(x.shape, axes)
         if any(x.shape[axis] == 0 for axis in axes):
             if kind not in _IDENTITIES:
                 raise ValueError(f"{kind} of no elements")
@@ -220,11 +221,3 @@ class IrBuilder:
 
 def _unit_axes(shape: Shape) -> list[int]:
     return [axis for axis, extent in enumerate(shape) if extent == 1]
-
-
-def _without(shape: Shape, axes: Sequence[int]) -> Shape:
-    return tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
-
-
-def _with(shape: Shape, axis: int, extent: int) -> Shape:
-    return (*shape[:axis], extent, *shape[axis + 1 :])

@@ -1,9 +1,10 @@
 """Which axes of a fusion are the same axis. Equal extents alone never map."""
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from cutlass_fuse.ir import nodes
+from cutlass_fuse.ir.axes import without_axes
 from cutlass_fuse.ir.nodes import Expr, Fusion, IterDomain, Val
 from cutlass_fuse.ir.val_graph import ValGraph, axes_of
 
@@ -28,16 +29,16 @@ def axis_pairs(expr: Expr, input_position: int) -> list[AxisPair]:
     source, result = expr.inputs[input_position].domain, expr.output.domain
     match expr:
         case nodes.BroadcastOp(axes):
-            result = _except(result, axes)
+            result = without_axes(result, axes)
         case nodes.SqueezeOp(axes) | nodes.ReductionOp(_, axes):
-            source = _except(source, axes)
+            source = without_axes(source, axes)
         case nodes.ReshapeOp():
             result = expr.root
         case nodes.PermuteOp(order):
             source = tuple(source[axis] for axis in order)
         case nodes.SliceOp(axis) | nodes.CatOp(axis) | nodes.GatherOp(axis):
             if not (isinstance(expr, nodes.GatherOp) and input_position == 1):
-                source, result = _except(source, [axis]), _except(result, [axis])
+                source, result = without_axes(source, [axis]), without_axes(result, [axis])
         case nodes.MatmulOp():
             if input_position == 2:
                 return []
@@ -52,10 +53,6 @@ def axis_pairs(expr: Expr, input_position: int) -> list[AxisPair]:
 def is_exact(pair: AxisPair) -> bool:
     """Whether the pair maps in every mode: not just one of the two is a broadcast."""
     return pair[0].is_broadcast == pair[1].is_broadcast
-
-
-def _except(domain: Sequence[IterDomain], axes: Sequence[int]) -> tuple[IterDomain, ...]:
-    return tuple(axis for position, axis in enumerate(domain) if position not in axes)
 
 
 def _all_pairs(expr: Expr) -> list[AxisPair]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import functional as cf
 from cutlass_fuse.function import fuse
+from cutlass_fuse.gemm.tiling import ceil_div
 from cutlass_fuse.nn.autograd import refuse_second_derivative, resume_emulation
 from cutlass_fuse.nn.layers import Device, Projection
 from cutlass_fuse.runtime import current_emulation
@@ -81,7 +82,7 @@ def input_gradient(gradient: Any, weight: Any, total: Any, is_last: bool) -> Any
 
 
 def chunk_width(classes: int) -> int:
-    return max(1, -(-classes // (CHUNKS * _CHUNK_MULTIPLE))) * _CHUNK_MULTIPLE
+    return max(1, ceil_div(classes, CHUNKS * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
 
 
 class _LinearCrossEntropy(torch.autograd.Function):

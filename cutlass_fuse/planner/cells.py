@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cutlass_fuse.gemm.tiling import ceil_div
+from cutlass_fuse.ir.axes import without_axes
 from cutlass_fuse.ir.index import ZERO, Digit, Index, Role, Variable
 from cutlass_fuse.ir.nodes import ReductionOp
 from cutlass_fuse.planner.reductions import POSITIONS
@@ -32,7 +34,7 @@ class Share:
         slot, count = ZERO, 1
         for variable, run in self.runs.items():
             span = spans[variable.role]
-            cells = -(-run // span)
+            cells = ceil_div(run, span)
             # A lone cell keeps its term, so that small problems run the same code as large ones.
             extent = max(cells, 2) if run == variable.extent else cells
             slot += Index(((Digit(variable, span, extent), count),) * (extent > 1))
@@ -90,7 +92,7 @@ def share_out(
             counted = [place[axis] for axis in expr.axes if place[axis] != ZERO]
             if len(pieces) > 1 or counted != [Index.of(next(iter(runs)))] or len(runs) > 1:
                 return Unfit("it counts positions along something other than rows or columns")
-        kept = tuple(index for axis, index in enumerate(place) if axis not in expr.axes)
+        kept = without_axes(place, expr.axes)
         groups.setdefault(kept, []).append(Share(section, place, kept, runs, rest))
     covered = sum(math.prod(d.extent for index in kept for d, _ in index.terms) for kept in groups)
     if covered != expr.output.numel or len(set(map(_outline, groups.values()))) > 1:

@@ -1,7 +1,9 @@
 """The kernels of a plan. Each is emitted and compiled when that is first asked for."""
 
 import abc
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from cutlass_fuse import compiler
@@ -94,6 +96,15 @@ class Kernel(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+
+def compile_all(kernels: Sequence[Kernel]) -> None:
+    """Builds them several at a time. One alone, the usual case, starts no thread."""
+    if len(kernels) == 1:
+        _ = kernels[0].binary
+        return
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda kernel: kernel.binary, kernels))
 
 
 class SweepKernel(Kernel):

@@ -6,12 +6,13 @@ from collections.abc import Generator
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.ir import nodes, ops, program
+from cutlass_fuse.ir.axes import with_axis
 from cutlass_fuse.ir.index import Index, Lookup
 from cutlass_fuse.ir.nodes import Expr, Val
 from cutlass_fuse.ir.simplify import SimplifyingIrBuilder
 from cutlass_fuse.planner.memory import Home, Memory
 from cutlass_fuse.planner.tile_folds import JOINS, Folded
-from cutlass_fuse.planner.views import Element, Place, broadcast_place, source_place, with_axis
+from cutlass_fuse.planner.views import Element, Place, broadcast_place, source_place
 
 # A visit asks for the elements it needs, and is sent their scalars. A stack of visits stands in
 # for recursion, which a long program would exhaust.

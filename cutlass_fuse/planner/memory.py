@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cutlass_fuse.dtypes import DType
+from cutlass_fuse.gemm.tiling import round_up
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.index import Index, address_of
 from cutlass_fuse.ir.nodes import CastOp, Shape, Val, ViewOp
@@ -52,7 +53,7 @@ def temporary(value: Val, transposed: bool = False) -> Home:
         order[-2:] = order[-1], order[-2]
     padded = [value.shape[axis] for axis in order]
     if padded:
-        padded[-1] += -padded[-1] % (MAX_ALIGNMENT // dtype.itemsize)
+        padded[-1] = round_up(padded[-1], MAX_ALIGNMENT // dtype.itemsize)
     strides = contiguous_strides(padded)
     buffer = workspace(_name(value), dtype, math.prod(padded))
     return Home(buffer, tuple(strides[axis] for axis in order))

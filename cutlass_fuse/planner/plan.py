@@ -1,16 +1,14 @@
 """A plan: the kernels that run a program, and an account of them."""
 
-import os
 import textwrap
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.ir import nodes
 from cutlass_fuse.ir.nodes import Fusion, Val
 from cutlass_fuse.launch import Buffer
-from cutlass_fuse.planner.kernels import GemmKernel, Kernel
+from cutlass_fuse.planner.kernels import GemmKernel, Kernel, compile_all
 from cutlass_fuse.planner.notes import Notes
 from cutlass_fuse.planner.workspace import lay_out
 from cutlass_fuse.specs import TensorSpec
@@ -37,11 +35,7 @@ class Plan:
 
     def compile(self) -> None:
         """Builds every kernel, several at a time."""
-        if len(self.kernels) == 1:
-            _ = self.kernels[0].binary
-            return
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(lambda kernel: kernel.binary, self.kernels))
+        compile_all(self.kernels)
 
     @property
     def flops(self) -> int:

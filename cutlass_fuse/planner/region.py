@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from cutlass_fuse.gemm.problem import Product
 from cutlass_fuse.ir import nodes
+from cutlass_fuse.ir.axes import with_axis
 from cutlass_fuse.ir.cloner import IrCloner
 from cutlass_fuse.ir.id_model import IdModel
 from cutlass_fuse.ir.index import Index, Role, Variable
@@ -22,7 +23,7 @@ from cutlass_fuse.planner.graph import Graph
 from cutlass_fuse.planner.reductions import field_dtypes
 from cutlass_fuse.planner.tile_folds import Folded, as_folded, folds_behind, is_used_outside
 from cutlass_fuse.planner.tile_needs import TileNeeds
-from cutlass_fuse.planner.views import Element, Place, broadcast_place, result_place, with_axis
+from cutlass_fuse.planner.views import Element, Place, broadcast_place, result_place
 
 Piece = tuple[int, Place]  # the number of a section, and positions in terms of its variables
 # For each piece of a value: the element that it is a view of, the half of the product that it is,

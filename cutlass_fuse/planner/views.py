@@ -1,6 +1,7 @@
 """Where an element of a view lies in its source, and the other way round."""
 
 from cutlass_fuse.ir import nodes
+from cutlass_fuse.ir.axes import with_axis, without_axes
 from cutlass_fuse.ir.index import ZERO, Index
 from cutlass_fuse.ir.nodes import Expr, IterDomain, Split, Val
 from cutlass_fuse.ir.val_graph import axes_of
@@ -18,15 +19,11 @@ def broadcast_place(operand: Val, place: Place) -> Place:
     return tuple(ZERO if n == 1 else i for n, i in zip(operand.shape, place, strict=True))
 
 
-def with_axis(place: Place, axis: int, index: Index) -> Place:
-    return (*place[:axis], index, *place[axis + 1 :])
-
-
 def source_place(view: Expr, place: Place) -> Place:
     """Where the input of `view` holds the output's element at `place`."""
     match view:
         case nodes.BroadcastOp(axes):
-            return _dropping(place, axes)
+            return without_axes(place, axes)
         case nodes.SqueezeOp(axes):
             return _adding(place, axes)
         case nodes.PermuteOp(order):
@@ -44,15 +41,11 @@ def result_place(view: Expr, place: Place) -> Place:
         case nodes.BroadcastOp(axes):
             return _adding(place, axes)
         case nodes.SqueezeOp(axes):
-            return _dropping(place, axes)
+            return without_axes(place, axes)
         case nodes.PermuteOp(order):
             return tuple(place[axis] for axis in order)
     assert isinstance(view, nodes.ReshapeOp)
     return _replay(view, place, forward=True)
-
-
-def _dropping(place: Place, axes: tuple[int, ...]) -> Place:
-    return tuple(index for axis, index in enumerate(place) if axis not in axes)
 
 
 def _adding(place: Place, axes: tuple[int, ...]) -> Place:

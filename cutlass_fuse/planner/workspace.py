@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cutlass_fuse.gemm.tiling import round_up
 from cutlass_fuse.launch import Buffer
 from cutlass_fuse.planner.kernels import Kernel
 
@@ -33,7 +34,7 @@ def lay_out(kernels: Sequence[Kernel]) -> int:
             top = end
         for buffer in dict.fromkeys(buffers):
             if buffer not in live:
-                room = buffer.nbytes + -buffer.nbytes % ALIGNMENT
+                room = round_up(buffer.nbytes, ALIGNMENT)
                 gap = next((gap for gap in gaps if gap[1] - gap[0] >= room), None)
                 if gap is None:
                     buffer.slot, top = top, top + room

@@ -9,6 +9,7 @@ import numpy as np
 
 from cutlass_fuse.compiler import Binary
 from cutlass_fuse.dtypes import DType
+from cutlass_fuse.gemm.tiling import round_up
 from cutlass_fuse.launch import Block, Buffer, Launch, Pointer, Scalar, TensorMap
 from cutlass_fuse.planner import Kernel, Plan
 from cutlass_fuse.runtime.device import Device, address_of, aligned_bytes
@@ -114,7 +115,7 @@ def _launches(kernel: Kernel, arch: str) -> list[tuple[Binary, Launch]]:
 
 
 def _padded(block: Block) -> int:
-    return -(-len(block.data) // _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT
+    return round_up(len(block.data), _BLOCK_ALIGNMENT)
 
 
 def _index(offset: int, size: int) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from cutlass_fuse.compiler import Binary, build_kernel
+from cutlass_fuse.gemm.tiling import ceil_div
 from cutlass_fuse.launch import Block, Buffer, Launch, Pointer, TensorMap
 
 # Bytes in one launch. Large parameters are slower to launch, and end at 32764 bytes.
@@ -53,6 +54,6 @@ def upload_launches(buffer: Buffer, table: Block, arch: str) -> Iterator[tuple[B
             Block(bytes(8), ((0, Pointer(buffer, start)),)),
             Block(struct.pack("<i", len(data))),
         )
-        grid = (-(-len(data) // (16 * _THREADS)), 1, 1)
+        grid = (ceil_div(len(data), 16 * _THREADS), 1, 1)
         yield upload_binary(capacity, arch), Launch(grid, _THREADS, (1, 1, 1), 0, parameters)
         start = end
