@@ -12,7 +12,7 @@ from cutlass_fuse.frontend.binding import Seed
 from cutlass_fuse.frontend.numbers import HostNumber
 from cutlass_fuse.frontend.program import trace
 from cutlass_fuse.frontend.torch_calls import torch_spellings
-from cutlass_fuse.frontend.tracer import current, escaped
+from cutlass_fuse.frontend.tracer import escaped
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir.evaluator import evaluate
 
@@ -31,12 +31,11 @@ def _run_in_numpy(op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
     weak = []
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        current().python_float = DType.f64
         result = op(*args, **kwargs)
         weak.append(isinstance(result, Traced) and result.weak)
         return result
 
-    traced = trace(run, args, kwargs)
+    traced = trace(run, args, kwargs, python_float=DType.f64)
     operands = [
         np.random.randint(2**63, dtype=np.int64) if isinstance(source, Seed) else operand
         for source, operand in zip(traced.sources, traced.take_operands(), strict=True)

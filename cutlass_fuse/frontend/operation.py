@@ -28,6 +28,11 @@ _AUTOCAST_ON_CUDA = {
     "log1p", "log2", "log_softmax", "logsumexp", "norm", "normalize", "pow", "reciprocal", "rsqrt",
     "sinh", "softmax", "softplus", "sum", "tan",
 }  # fmt: skip
+# torch's autograd saves the results of these, so eager code cannot change them in place either.
+_SAVE_THEIR_RESULT = {
+    "exp", "exp2", "expm1", "log_softmax", "reciprocal", "relu", "rsqrt", "sigmoid", "softmax",
+    "sqrt", "tan", "tanh",
+}  # fmt: skip
 
 
 def operation(
@@ -90,10 +95,17 @@ def _call(
         _check_signature(name, body, args, kwargs)
         raise
     tracer.check_size()
-    torch = sys.modules.get("torch")
-    if torch is not None and not torch.is_grad_enabled():  # under `with torch.no_grad():`
+    if is_under_no_grad() and name != "__select__":  # Choosing a variable copies no tensor.
         return map_leaves(functools.partial(_detached, args), result)
+    if name in _SAVE_THEIR_RESULT:
+        result.frozen = result.value
     return result
+
+
+def is_under_no_grad() -> bool:
+    """Whether the traced code is within `torch.no_grad()`. Tracing starts with gradients on."""
+    torch = sys.modules.get("torch")
+    return torch is not None and not torch.is_grad_enabled()
 
 
 def _widened(name: str, args: Any) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import FunctionType, MethodType
 from typing import Any
 
+from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError, Location
 from cutlass_fuse.frontend import trees
 from cutlass_fuse.frontend.binding import Bind, Path, Source
@@ -22,7 +23,7 @@ from cutlass_fuse.frontend.torch_calls import intercepting
 from cutlass_fuse.frontend.tracer import Describe, Operand, TraceOptions, Tracer, tracing
 from cutlass_fuse.frontend.values import Sizes, Traced
 from cutlass_fuse.ir.cloner import IrCloner
-from cutlass_fuse.ir.nodes import Fusion, Val, exprs_for
+from cutlass_fuse.ir.nodes import Fusion, exprs_for
 from cutlass_fuse.specs import TensorSpec
 
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -61,12 +62,17 @@ def trace(
     kwargs: Mapping[str, Any] | None = None,
     options: TraceOptions = TraceOptions(),  # noqa: B008
     describe: Describe = describe_array,
+    python_float: DType = DType.f32,
 ) -> Trace:
-    """Traces `function(*args, **kwargs)`. A tensor is a `TensorSpec`, or what `describe` knows."""
-    tracer = Tracer(options, describe)
+    """Traces `function(*args, **kwargs)`. A tensor is a `TensorSpec`, or what `describe` knows.
+
+    A Python float that differs between elements, such as `0.1 if x > 0 else 0.2`, is held in
+    `python_float`. If the results turn out to need f64 anywhere, it is traced again with that.
+    """
+    tracer = Tracer(options, describe, python_float)
     outside = tracer.outside = Outside(tracer)
     tracer.functions = Functions(tracer)
-    outputs: list[Val] = []
+    outputs: list[Traced] = []
     with tracing(tracer), intercepting():
         try:
             names = _parameter_names(function, len(args))
@@ -81,9 +87,15 @@ def trace(
             result = _rebuilder(call(outside.adopt(function), *positional, **keywords), outputs)
             if tracer.scopes:
                 raise FusionError("an exception was caught that only some elements would raise")
-            tracer.functions.write_back()
-            outside.settle()
             fusion, operands = _live_part(tracer, outputs)
+            is_too_narrow = (
+                tracer.holds_python_floats
+                and tracer.python_float is not DType.f64
+                and any(value.dtype is DType.f64 for value in fusion.vals)
+            )
+            if not is_too_narrow:
+                tracer.functions.write_back()
+                outside.settle()
         except FusionError as error:
             error.location = error.location or failing_location(error) or _definition(function)
             raise
@@ -99,9 +111,10 @@ def trace(
         result,
         [operand.example for operand in operands],
     )
-    vars(
-        tracer
-    ).clear()  # It is in cycles, which would keep the caller's tensors alive for a while.
+    # It is in cycles, which would keep the caller's tensors alive for a while.
+    vars(tracer).clear()
+    if is_too_narrow:
+        return trace(function, args, kwargs, options, describe, DType.f64)
     return finished
 
 
@@ -130,11 +143,11 @@ def _explained(error: Exception, tracer: Tracer) -> FusionError:
     return FusionError(message, hint, failing_location(error))
 
 
-def _rebuilder(tree: Any, outputs: list[Val]) -> Rebuild:
+def _rebuilder(tree: Any, outputs: list[Traced]) -> Rebuild:
     """Adds the tensors in `tree` to `outputs`, and says how to put real ones in their places."""
     tree = lifted(tuple(tree) if isinstance(tree, Sizes) else tree)
     if isinstance(tree, Traced):
-        outputs.append(tree.value)
+        outputs.append(tree)
         return operator.itemgetter(len(outputs) - 1)
     entries = trees.children(tree)
     if entries is not None:
@@ -153,7 +166,8 @@ def _rebuilder(tree: Any, outputs: list[Val]) -> Rebuild:
     return lambda values: constant
 
 
-def _live_part(tracer: Tracer, outputs: list[Val]) -> tuple[Fusion, list[Operand]]:
+def _live_part(tracer: Tracer, results: list[Traced]) -> tuple[Fusion, list[Operand]]:
+    outputs = [result.value for result in results]
     used = {*outputs, *(value for expr in exprs_for(outputs) for value in expr.inputs)}
     if any(value.numel == 0 for value in tracer.operands):
         used.update(tracer.operands)  # Ops on nothing fold away, but gradients of zero are due.
@@ -165,5 +179,7 @@ def _live_part(tracer: Tracer, outputs: list[Val]) -> tuple[Fusion, list[Operand
         )
     cloner = IrCloner()
     cloner.clone_all(inputs)
-    cloner.builder.fusion.outputs = cloner.clone_all(outputs)
-    return cloner.builder.fusion, [tracer.operands[value] for value in inputs]
+    fusion = cloner.builder.fusion
+    fusion.outputs = cloner.clone_all(outputs)
+    fusion.frozen_outputs = tuple(i for i, x in enumerate(results) if x.frozen is x.value)
+    return fusion, [tracer.operands[value] for value in inputs]

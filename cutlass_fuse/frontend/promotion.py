@@ -1,6 +1,7 @@
 """torch's rules for dtypes, and how tensors and numbers become operands of the IR."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,7 +85,20 @@ def as_traced(operand: Any) -> Traced:
 
 
 def weak_dtype(kind: str) -> DType:
-    return current().python_float if kind == "float" else _DEFAULTS[kind]
+    """What holds a Python number that differs between elements."""
+    tracer = current()
+    tracer.holds_python_floats |= kind == "float"
+    return tracer.python_float if kind == "float" else _DEFAULTS[kind]
+
+
+def default_float() -> DType:
+    """torch's default dtype, on which the trace then depends. For other libraries, f32."""
+    tracer = current()
+    if not tracer.speaks_torch:
+        return DType.f32
+    read = sys.modules["torch"].get_default_dtype
+    tracer.binder.require(f"{tracer.binder.refer(read)}() is {tracer.binder.refer(read())}")
+    return as_dtype(read())
 
 
 def held(operand: Any, dtype: DType) -> Val:

@@ -65,7 +65,7 @@ class Tracer:
     outside: Outside
     functions: Functions
 
-    def __init__(self, options: TraceOptions, describe: Describe) -> None:
+    def __init__(self, options: TraceOptions, describe: Describe, python_float: DType) -> None:
         self.options = options
         self.builder = IrBuilder()
         self.binder = Binder()
@@ -82,7 +82,8 @@ class Tracer:
         self.unset: dict[str, FusionError] = {}  # why control flow left a variable without a value
         self.example: Any = None  # the first tensor seen: the others are of its library and device
         self.example_has_axes = False  # torch lets one without them be on the CPU, beside a GPU's
-        self.python_float = DType.f32  # what holds a Python float that differs between elements
+        self.python_float = python_float  # what holds a Python float that differs between elements
+        self.holds_python_floats = False
         self.grad_enabled = True  # for the caller; tracing itself starts with gradients on
         self._describe = describe
 
@@ -97,11 +98,6 @@ class Tracer:
     def input(self, dtype: DType, shape: Shape, label: str | None, operand: Operand) -> Val:
         value = self.builder.input(dtype, shape, label)
         self.operands[value] = operand
-        if dtype is DType.f64:
-            self.example_has_axes = (
-                False  # torch lets one without them be on the CPU, beside a GPU's
-            )
-        self.python_float = dtype
         return value
 
     def open_scope(self, mask: Traced, is_loop: bool = False) -> None:

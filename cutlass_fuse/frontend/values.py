@@ -38,7 +38,9 @@ class Traced:
     `1.0 if x > 0 else 0.5`: it is promoted as Python's numbers are.
     """
 
-    __slots__ = ("_base_value", "_value", "base", "exact", "owner", "serial", "spoiled", "weak")
+    __slots__ = (
+        "_base_value", "_value", "base", "exact", "frozen", "owner", "serial", "spoiled", "weak",
+    )  # fmt: skip
 
     def __init__(self, value: Val, *, weak: bool = False, owner: str | None = None) -> None:
         self._value = value
@@ -49,6 +51,7 @@ class Traced:
         self._base_value = value  # what the base held when `_value` was worked out
         self.exact = True  # False where torch gives a view or a copy, depending on strides
         self.spoiled = False  # True once changed through something that may or may not be a view
+        self.frozen: Val | None = None  # its value, if torch's autograd would save this tensor
 
     @property
     def root(self) -> Traced:

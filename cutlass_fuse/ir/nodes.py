@@ -243,13 +243,18 @@ class LoopOp(Expr):
 
 
 class Fusion:
-    """Owns values and expressions. `exprs` is in an order in which they can run."""
+    """Owns values and expressions. `exprs` is in an order in which they can run.
+
+    `frozen_outputs` are the positions of the outputs that nobody changes before the backward pass,
+    which may therefore read them.
+    """
 
     def __init__(self) -> None:
         self.vals: list[Val] = []
         self.inputs: list[Val] = []
         self.outputs: list[Val] = []
         self.exprs: list[Expr] = []
+        self.frozen_outputs: tuple[int, ...] = ()
 
     def live_exprs(self) -> list[Expr]:
         """The expressions that the outputs need."""

@@ -218,6 +218,8 @@ GELU_TANH_SLOPE = Op("gelu_tanh_slope", 1, ref.gelu_tanh_slope, "The derivative 
                      instructions=12, bound="2**-20", public=False)
 DETACH = Op("detach", 1, ref.identity, "x, with no gradient", cuda="{0}", kinds=ANY,
             instructions=0, partials=_flat)
+OVERWRITE = Op("overwrite", 2, lambda a, b: b, "b, whose gradient goes to a", cuda="{1}",
+               instructions=0, public=False, partials=lambda y, a, b: (1, None))
 
 # For the planner and for dropout.
 ROUND_TF32 = Op("round_tf32", 1, ref.round_tf32, "The nearest TF32 number; finite if x is",

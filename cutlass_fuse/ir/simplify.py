@@ -309,7 +309,7 @@ def choose_now(builder: SimplifyingIrBuilder, op: Op, inputs: Inputs) -> Val | N
     return a if a is b else None
 
 
-@_rewrites(ops.DETACH)
+@_rewrites(ops.DETACH, ops.OVERWRITE)
 def drop_detach(builder: SimplifyingIrBuilder, op: Op, inputs: Inputs) -> Val | None:
-    """detach(x) -> x. Simplified programs are not differentiated."""
-    return inputs[0]
+    """detach(x), overwrite(old, x) -> x. Simplified programs are not differentiated."""
+    return inputs[-1]

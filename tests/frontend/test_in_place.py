@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_fuse as cf
+from support.gradients import same_gradients
 from support.tracing import agrees_with_torch, randn
 
 
@@ -92,3 +93,37 @@ def test_matches_torch(body):
 def test_refusals(function, message):
     with pytest.raises(cf.FusionError, match=message):
         cf.fuse(function)(randn(4, 6))
+
+
+def clamped_unseen(x, w):
+    y = x * 2
+    with torch.no_grad():
+        y.clamp_(-3, 3)
+    return y + x + w
+
+
+def shifted_unseen(x, w):
+    y = x * w
+    with torch.no_grad():
+        y += w
+    return y.sin()
+
+
+def assigned_unseen(x, w):
+    y = x * 2
+    row = y[0]
+    with torch.no_grad():
+        y[:, 1] = w[:, 2]
+        row.mul_(3)
+        y[y > 1] = 0
+    return y * w
+
+
+@pytest.mark.parametrize("function", [clamped_unseen, shifted_unseen, assigned_unseen])
+def test_autograd_does_not_see_a_change_under_no_grad(function):
+    assert same_gradients(cf.fuse(function), function, randn(4, 6) * 2, randn(4, 6, seed=1))
+
+
+def test_a_change_under_no_grad_as_a_kernel(device):
+    x, w = (device.tensor(randn(4, 6, seed=seed).float() * 2) for seed in range(2))
+    assert same_gradients(cf.fuse(clamped_unseen), clamped_unseen, x, w)

@@ -22,7 +22,9 @@ SPELLINGS = {
     "acosh": lambda x: torch.acosh(x + 1),
 }
 POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "pow", "acosh"}
-DIFFERENTIABLE = [op for op in ops.OPS.values() if op.partials and op is not ops.BRANCH]
+DIFFERENTIABLE = [
+    op for op in ops.OPS.values() if op.partials and op not in (ops.BRANCH, ops.OVERWRITE)
+]
 
 
 def apply(op, a, b):

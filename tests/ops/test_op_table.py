@@ -24,6 +24,7 @@ def slope_of(function):
 gelu_tanh = functools.partial(F.gelu, approximate="tanh")
 IN_TORCH = {
     ops.BRANCH: torch.where,
+    ops.OVERWRITE: lambda a, b: a.clone().copy_(b),
     ops.TRUNC_DIVIDE: functools.partial(torch.div, rounding_mode="trunc"),
     ops.SOFTPLUS: functools.partial(F.softplus, threshold=700),
     ops.GELU_TANH: gelu_tanh,
@@ -118,8 +119,11 @@ def partials_of(op, inputs):
     return [np.zeros(inputs[0].shape) + np.asarray(0 if p is None else p) for p in partials]
 
 
+REDIRECTING = (ops.DETACH, ops.OVERWRITE)  # Their gradients are not their slopes.
+
+
 @pytest.mark.parametrize(
-    "op", [op for op in ops.OPS.values() if op.partials and op is not ops.DETACH], ids=str
+    "op", [op for op in ops.OPS.values() if op.partials and op not in REDIRECTING], ids=str
 )
 def test_derivative_matches_finite_difference(op):
     a, b = np.random.default_rng(0).uniform(-3, 3, (2, 200))

@@ -2,6 +2,7 @@
 
 from cutlass_fuse.frontend.library import (
     activations,
+    classes,
     creation,
     indexing,
     layers,
@@ -13,6 +14,7 @@ from cutlass_fuse.frontend.library import (
 
 __all__ = [
     "activations",
+    "classes",
     "creation",
     "indexing",
     "layers",

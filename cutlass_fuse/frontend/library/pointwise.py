@@ -9,7 +9,7 @@ import ml_dtypes
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.arguments import check_choice, check_kind, integer
-from cutlass_fuse.frontend.operation import operation
+from cutlass_fuse.frontend.operation import is_under_no_grad, operation
 from cutlass_fuse.frontend.promotion import (
     KINDS,
     apply,
@@ -24,6 +24,7 @@ from cutlass_fuse.frontend.registry import FUNCTIONS, METHODS
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir import ops
+from cutlass_fuse.ir.nodes import Val
 
 ALIASES: dict[str, str] = {}  # other names of table ops, to their own
 
@@ -306,6 +307,14 @@ for _name, _dtype in {
     _register_cast(_name, _dtype)
 
 
+def _overwrite(input: Traced, value: Val) -> None:
+    """Autograd does not see a change under `no_grad`: the gradient goes to the earlier value."""
+    if is_under_no_grad() and input.element.kind == "float":
+        builder = current().builder
+        value = builder.pointwise(ops.OVERWRITE, input.value, builder.pointwise(ops.DETACH, value))
+    input.assign(value)
+
+
 @operation("__update__", function=False)
 def update(input: Traced, result: Traced) -> Traced:
     """Stores the result of an in-place op, which keeps the tensor's shape and dtype."""
@@ -322,7 +331,7 @@ def update(input: Traced, result: Traced) -> Traced:
             hint="write it out of place, as in `y = y + z`",
         )
     if result is not input:
-        input.assign(relabelled(result, input.element).value)
+        _overwrite(input, relabelled(result, input.element).value)
     return input
 
 
@@ -332,7 +341,7 @@ def copy_into(input: Traced, src: Any, non_blocking: bool = False) -> Traced:
     if common_shape([input.value, value]) != input.extents:
         raise FusionError(f"cannot store shape {value.shape} in shape {input.extents}")
     if value is not input.value:
-        input.assign(current().builder.expand(value, input.extents))
+        _overwrite(input, current().builder.expand(value, input.extents))
     return input
 
 
