@@ -157,6 +157,10 @@ template <class T> struct Logsumexp {
   }
 };
 
+template <class T> struct Sumexp : Logsumexp<T> {
+  CUTFUSE_INLINE float result() const { return this->sum; }
+};
+
 // The sum of squared distances from the mean, by the pairwise updates of Chan, Golub and LeVeque.
 template <class T> struct Deviation {
   float count = 0.f, mean = 0.f, deviation = 0.f;

@@ -127,6 +127,8 @@ class CellWriter:
         fields = ["result()"]
         if self.kind == "deviation":
             fields = ["count", "mean", "deviation"]
+        elif self.kind == "sumexp":
+            fields = ["peak", "sum"]
         elif self.kind.startswith("arg"):
             fields.append(f"position({'row' if self.cells.rows > 1 else 'column'})")
         valid = conjunction(section.inside("row"), section.inside("column"), writer)

@@ -20,7 +20,7 @@ from cutlass_fuse.ir.nodes import CastOp, Pointwise, Val
 
 LEAST_COLUMNS = 8  # that the four lanes of a row hold together
 _FOLD_INSTRUCTIONS = 3  # for each element, in a typical reducer
-_REDUCER_FIELDS = {"argmax": 2, "argmin": 2, "logsumexp": 2, "deviation": 3}
+_REDUCER_FIELDS = {"argmax": 2, "argmin": 2, "logsumexp": 2, "sumexp": 2, "deviation": 3}
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.ir import ops
 from cutlass_fuse.ir.cloner import IrCloner
-from cutlass_fuse.ir.nodes import Fusion, Val
+from cutlass_fuse.ir.nodes import Fusion, Val, is_exact
 from cutlass_fuse.ir.pullback import active_values, pull_back
 from cutlass_fuse.ir.saving import choose_saved
 
@@ -53,20 +53,43 @@ class Derivative:
         if not self._can_pull_back(possible):
             possible = tuple(position for position in possible if self._can_pull_back((position,)))
         seeds = [seed for _, seed in self._seeds.values()]
-        self._stored = choose_saved(list(self._pull_back(possible).values()), joint.outputs, seeds)
+        gradients = list(self._pull_back(possible).values())
+        frozen = [joint.outputs[position] for position in fusion.frozen_outputs]
+        self._stored = choose_saved(gradients, joint.outputs, frozen, seeds)
+        self.forward, self.saved = self._build_forward(inputs, joint.outputs, fusion.frozen_outputs)
 
+    def _build_forward(
+        self, inputs: Sequence[Val], results: Sequence[Val], frozen: Sequence[int]
+    ) -> tuple[Fusion, tuple[int, ...]]:
+        """The forward fusion, and the positions of the saved values.
+
+        A value that saving rounds is rounded here before it is used. So the backward pass, which
+        recomputes from the saved values, sees the very numbers that the forward pass did.
+        """
         cloner = IrCloner()
-        self.forward = cloner.builder.fusion
+        builder, forward = cloner.builder, cloner.builder.fusion
         cloner.clone_all(inputs)
-        self.forward.outputs = cloner.clone_all(joint.outputs)
-        saved = []
+        unrounded, saved = {}, []
         for value, dtype in self._stored.items():
-            copy = cloner.clone(value)
-            copy = copy if copy.dtype is dtype else cloner.builder.cast(copy, dtype)
-            if copy.definition is not None and copy not in self.forward.outputs:
-                self.forward.outputs.append(copy)
-            saved.append([*self.forward.inputs, *self.forward.outputs].index(copy))
-        self.saved = tuple(saved)
+            copy = unrounded[value] = cloner.clone(value)
+            if dtype is not value.dtype:
+                copy = builder.cast(copy, dtype)
+            elif not is_exact(copy):
+                copy = cloner.copies[value] = builder.cast(copy, dtype)
+                copy.label = value.label
+            saved.append(copy)
+        outputs = {position: cloner.clone(results[position]) for position in self.differentiable}
+        cloner.copies.update(unrounded)  # No gradient depends on the rest, such as an argmax.
+        forward.outputs = [outputs.get(i) or cloner.clone(x) for i, x in enumerate(results)]
+
+        # The caller may change any other result in place, so that one is saved as a copy.
+        positions = {forward.outputs[position]: len(inputs) + position for position in frozen}
+        positions.update((value, position) for position, value in enumerate(forward.inputs))
+        for copy in saved:
+            if copy not in positions:
+                positions[copy] = len(inputs) + len(forward.outputs)
+                forward.outputs.append(copy)
+        return forward, tuple(positions[copy] for copy in saved)
 
     def backward(self, seeded: Sequence[int] | None = None) -> Backward:
         """For gradients of the outputs at `seeded`: by default, all that are differentiable."""

@@ -11,7 +11,7 @@ from cutlass_fuse.ir.nodes import Expr, Fusion, Number, Shape, Val
 from cutlass_fuse.ir.ops import Op
 from cutlass_fuse.ir.reshape import derive_domain
 
-_IDENTITIES = {"sum": 0, "deviation": 0, "logsumexp": -math.inf}
+_IDENTITIES = {"sum": 0, "deviation": 0, "sumexp": 0, "logsumexp": -math.inf}
 
 
 def broadcast_shape(values: Sequence[Val]) -> Shape:

@@ -122,10 +122,11 @@ def _reduce(kind: nodes.Reduction, x: Array, axes: tuple[int, ...]) -> Any:
             x = np.moveaxis(x, axes, range(kept, x.ndim))
             x = x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
             return x.argmax(-1) if kind == "argmax" else x.argmin(-1)
-        case "logsumexp":
+        case "logsumexp" | "sumexp":
             peak = x.max(axes, keepdims=True)
             peak = np.where(np.isfinite(peak), peak, 0)
-            return np.log(np.exp(x - peak).sum(axes, dtype=wide)) + peak.squeeze(axes)
+            total = np.exp(x - peak).sum(axes, dtype=wide)
+            return total if kind == "sumexp" else np.log(total) + peak.squeeze(axes)
         case "deviation":
             return np.square(x - x.mean(axes, dtype=wide, keepdims=True)).sum(axes)
 

@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 Number = bool | int | float
 
-# "deviation" is the sum of squared distances from the mean, which `var` divides. The rest are
-# torch's: NaN goes through amax and amin, and argmax and argmin give the first NaN or first best.
-Reduction = Literal["sum", "amax", "amin", "argmax", "argmin", "logsumexp", "deviation"]
+# "deviation" is the sum of squared distances from the mean, which `var` divides. "sumexp" is
+# softmax's denominator, `exp(x - x.amax().detach()).sum()`. The rest are torch's: NaN goes through
+# amax and amin, and argmax and argmin give the first NaN or first best.
+Reduction = Literal["sum", "amax", "amin", "argmax", "argmin", "logsumexp", "sumexp", "deviation"]
 
 
 @dataclass(eq=False, repr=False)
@@ -277,3 +278,17 @@ def exprs_for(values: Iterable[Val], known: Container[Val] = ()) -> list[Expr]:
             found[expr.output.number] = expr
             pending.extend(expr.inputs)
     return [found[number] for number in sorted(found)]
+
+
+def under_views(value: Val) -> Val:
+    """The value that `value` is a view of, or itself."""
+    while isinstance(value.definition, ViewOp):
+        value = value.operands[0]
+    return value
+
+
+def is_exact(value: Val) -> bool:
+    """Whether storing the value in its dtype loses nothing."""
+    value = under_views(value)
+    is_rounded = value.definition is None or isinstance(value.definition, CastOp)
+    return is_rounded or value.dtype.compute is value.dtype

@@ -90,6 +90,7 @@ class Partial:
     - sum, amax, amin, logsumexp: the result;
     - argmax, argmin (`rows` or `columns` is 1): the best value, and the i32 value of the loop
       variable where it first occurs;
+    - sumexp: the maximum, kept finite, and the sum of `exp(value - maximum)`;
     - deviation: the count (f32), the mean, and the deviation about that mean.
     """
 

@@ -13,6 +13,7 @@ from cutlass_fuse.errors import FusionError
 from cutlass_fuse.ir import nodes, ops
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.nodes import Expr, Val, exprs_for
+from cutlass_fuse.ir.softmax import as_log_softmax, as_softmax
 from cutlass_fuse.ir.terms import Term
 from cutlass_fuse.ir.transposes import (
     join_slices,
@@ -64,9 +65,8 @@ def pull_back(
         if isinstance(expr, nodes.SliceOp):
             flows.slices[expr.inputs[0]].append((expr, cotangent))
             continue
-        if softmax := _as_softmax(expr):
-            logits, axes = softmax
-            flows.whole[logits].append(_through_softmax(builder, expr.output, axes, cotangent))
+        if whole := _through_softmax(builder, expr.output, cotangent):
+            flows.whole[whole[0]].append(cotangent._replace(value=whole[1]))
             continue
         wanted = [position for position, value in enumerate(expr.inputs) if value in active]
         for position, flow in _input_cotangents(builder, expr, cotangent, wanted):
@@ -142,30 +142,25 @@ def _input_cotangents(
             )
 
 
-def _as_softmax(expr: Expr) -> tuple[Val, tuple[int, ...]] | None:
-    """x and the axes, if this is `exp(x) * reciprocal(sum(exp(x)))`."""
-
-    def operand(value: Val | None, op: ops.Op) -> Val | None:
-        is_match = value is not None and getattr(value.definition, "op", None) is op
-        return value.operands[-1] if value is not None and is_match else None
-
-    total = operand(operand(expr.output, ops.MUL), ops.RECIPROCAL)
-    match total and total.definition:
-        case nodes.BroadcastOp(axes, inputs=(Val(definition=nodes.ReductionOp("sum") as summed),)):
-            logits = operand(expr.inputs[0], ops.EXP)
-            if logits is not None and (summed.axes, summed.inputs) == (axes, expr.inputs[:1]):
-                return logits, axes
-    return None
-
-
 def _through_softmax(
-    builder: IrBuilder, result: Val, axes: tuple[int, ...], cotangent: Cotangent
-) -> Cotangent:
-    """Step by step, the exponentials would have to be saved beside the result."""
-    y = Term(builder, result)
-    mean = builder.broadcast(builder.reduce("sum", _times(builder, cotangent, y), axes), axes)
-    centred = cotangent._replace(value=(Term(builder, cotangent.value) - mean).value)
-    return cotangent._replace(value=_times(builder, centred, y))
+    builder: IrBuilder, result: Val, cotangent: Cotangent
+) -> tuple[Val, Val] | None:
+    """If `result` is a softmax or its logarithm, its input and that input's gradient.
+
+    As in torch, this reads the result alone. Step by step, a second tensor would have to be saved.
+    """
+    y, gradient = Term(builder, result), Term(builder, cotangent.value)
+
+    def total(value: Val, axes: tuple[int, ...]) -> Val:
+        return builder.broadcast(builder.reduce("sum", value, axes), axes)
+
+    if found := as_softmax(result):
+        centred = gradient - total(_times(builder, cotangent, y), found[1])
+        return found[0], _times(builder, cotangent._replace(value=centred.value), y)
+    if found := as_log_softmax(result):
+        summed = cotangent._replace(value=total(gradient.value, found[1]))
+        return found[0], (gradient - _times(builder, summed, y.exp())).value
+    return None
 
 
 def _may_enclose(guard: Expr, product: Expr) -> bool:
@@ -225,6 +220,8 @@ def _through_reduction(builder: IrBuilder, expr: nodes.ReductionOp, cotangent: C
             return (gradient * ties.reciprocal()).where(is_best, 0).value
         case "logsumexp":
             partial = (x - y).exp()
+        case "sumexp":
+            partial = (x - restored(builder.reduce("amax", x.value, expr.axes))).exp()
         case _:
             count = math.prod(x.value.shape[axis] for axis in expr.axes)
             share = builder.constant(1 / count, x.value.dtype, varies=True)

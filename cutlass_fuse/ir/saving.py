@@ -1,6 +1,7 @@
 """Chooses which forward values a backward program is given. It recomputes the rest from them.
 
 The choice follows the program's structure and not its sizes, so a new batch size changes nothing.
+It settles memory and accuracy alone: `autodiff` has the forward pass use whatever is saved.
 """
 
 from collections import Counter
@@ -8,7 +9,7 @@ from collections.abc import Container, Sequence
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.ir import nodes, ops
-from cutlass_fuse.ir.nodes import Expr, Val, exprs_for
+from cutlass_fuse.ir.nodes import Expr, Val, exprs_for, is_exact, under_views
 from cutlass_fuse.ir.simplify import literal
 
 _NEVER_REPEATED = (nodes.MatmulOp, nodes.LoopOp)
@@ -17,56 +18,54 @@ _STEPS = {ops.SIGN, ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.FLOOR_DIVIDE,
 
 
 def choose_saved(
-    gradients: Sequence[Val], results: Sequence[Val], seeds: Sequence[Val]
+    gradients: Sequence[Val], results: Sequence[Val], frozen: Sequence[Val], seeds: Sequence[Val]
 ) -> dict[Val, DType]:
-    """The values to save, inputs included, each with the dtype to store it in.
+    """The values to save, inputs included, in running order, each with the dtype to store it in.
 
     Saved are a product's output, or the last value through which all use of it passes (the
-    pre-activation); products' operands and `results`, which the forward pass writes anyway; and
-    reductions, in their compute type.
+    pre-activation); products' operands and `frozen` results, which the forward pass writes anyway;
+    and reductions. Each keeps its own dtype, as in torch, with these exceptions:
 
-    Rounding must not change a mask, so one that it might change is saved, or
-    if the value behind it is needed as well, that value is saved unrounded.
+    - reductions, and what the program widens to f32, are saved unrounded;
+    - a mask that rounding might change is saved itself, or if the value behind it is needed as
+      well, that value is saved unrounded.
     """
     forward = exprs_for(results)
     made = {value for expr in forward for value in expr.outputs}
-    fixed = {value for value in results if value is _base(value)}
+    fixed = {value for value in frozen if value is under_views(value)}
     for expr in forward:
         if isinstance(expr, (*_NEVER_REPEATED, nodes.ReductionOp)):
             fixed.update(expr.outputs)
         if isinstance(expr, nodes.MatmulOp):
-            fixed.update(base for base in map(_base, expr.inputs[:2]) if base.ndim)
-
-    for expr in exprs_for(gradients, known=made):  # The derivative of `max(dim)` adds an argmax.
-        if isinstance(expr, nodes.ReductionOp) and expr.kind in ("argmax", "argmin"):
-            fixed.add(expr.output)
+            fixed.update(base for base in map(under_views, expr.inputs[:2]) if base.ndim)
+    for expr in exprs_for(gradients, known=made):
+        match expr:
+            case nodes.ReductionOp("argmax" | "argmin"):  # from the derivative of `max(dim)`
+                fixed.add(expr.output)
+            # In another kernel `a * b + c` may round otherwise, and no longer equal its maximum.
+            case nodes.Pointwise(ops.EQ) if expr.inputs[0].dtype.kind == "float":
+                fixed.update(x for x in map(under_views, expr.inputs) if x.ndim and x in made)
 
     saved = _cut(gradients, made, fixed, seeds)
-    decisions, suspects = _unstable_decisions(gradients, saved, seeds)
-    if decisions:
+    recomputed = _rounded_behind(exprs_for(gradients, known=set(saved)), saved, seeds)
+    if decisions := set(filter(_is_decision, recomputed)):
         with_masks = _cut(gradients, made, fixed | decisions, seeds)
-        if suspects.isdisjoint(with_masks):
+        if not any(source in with_masks for value in decisions for source in recomputed[value]):
             saved = with_masks
-        else:
-            saved.update((value, value.dtype.compute) for value in suspects)
-
-    # exp(x - logsumexp(x)) sums to 1 only if both come from the same x, rounded or not.
-    for value in list(saved):
-        match value.definition:
-            case nodes.ReductionOp("logsumexp", inputs=(x,)) if x in saved and _rounds(x, saved):
-                del saved[value]
-    return saved
-
-
-def _base(value: Val) -> Val:
-    while isinstance(value.definition, nodes.ViewOp):
-        value = value.operands[0]
-    return value
+            recomputed = _rounded_behind(exprs_for(gradients, known=set(saved)), saved, seeds)
+    unrounded = {
+        source
+        for value, sources in _rounded_behind(exprs_for(gradients), saved, seeds).items()
+        if _is_decision(value)
+        or (value in made and value in recomputed and value.dtype is value.dtype.compute)
+        for source in sources
+    }
+    return {x: x.dtype.compute if x in unrounded or _is_reduction(x) else x.dtype for x in saved}
 
 
 def _cut(
     gradients: Sequence[Val], made: Container[Val], fixed: set[Val], seeds: Sequence[Val]
-) -> dict[Val, DType]:
+) -> list[Val]:
     """Starts from `fixed` values and inputs, and moves forward wherever that saves no more."""
     exprs = exprs_for(gradients, known=fixed)
     uses = Counter(value for expr in exprs for value in set(expr.inputs)) + Counter(gradients)
@@ -79,8 +78,7 @@ def _cut(
         if len(freed) > 1 or any(x.definition is not None for x in freed):
             cut.add(output)
     read = {value for expr in exprs_for(gradients, known=cut) for value in expr.inputs}
-    chosen = sorted(cut & (read | set(gradients)), key=lambda value: value.number)
-    return {x: x.dtype.compute if _is_reduction(x) else x.dtype for x in chosen}
+    return sorted(cut & (read | set(gradients)), key=lambda value: value.number)
 
 
 def _is_reduction(value: Val) -> bool:
@@ -89,36 +87,34 @@ def _is_reduction(value: Val) -> bool:
 
 def _covers(value: Val, consumer: Val) -> bool:
     """Whether saving `consumer` in place of `value` costs neither memory nor accuracy."""
-    is_widened = value.dtype.itemsize < consumer.dtype.itemsize
+    # If its consumer is f32, a value that its own dtype would round is saved in f32 anyway.
+    dtype = value.dtype if is_exact(value) else value.dtype.compute
+    is_widened = dtype.itemsize < consumer.dtype.itemsize
     return value.numel >= consumer.numel and not is_widened and not _is_reduction(value)
 
 
-def _rounds(value: Val, saved: dict[Val, DType]) -> bool:
-    expr = _base(value).definition
-    is_exact = expr is None or isinstance(expr, nodes.CastOp)
-    return saved[value] is not value.dtype.compute and not is_exact
-
-
-def _unstable_decisions(
-    gradients: Sequence[Val], saved: dict[Val, DType], seeds: Sequence[Val]
-) -> tuple[set[Val], set[Val]]:
-    """The masks and steps that would be recomputed from rounded values; and those values."""
-    rounded = {value: {value} for value in saved if _rounds(value, saved)}
-    seeded = set(seeds)
-    decisions: set[Val] = set()
-    suspects: set[Val] = set()
-    for expr in exprs_for(gradients, known=saved):
-        behind = {source for value in expr.inputs for source in rounded.get(value, ())}
+def _rounded_behind(
+    exprs: Sequence[Expr], saved: Sequence[Val], seeds: Sequence[Val]
+) -> dict[Val, set[Val]]:
+    """For each value that `exprs` compute without the seeds, the saved values behind it that their
+    own dtype would round. It looks no further back than a product, which rounds anyway."""
+    known, seeded = set(saved), set(seeds)
+    sources = {x: {x} for x in saved if not is_exact(x) and not _is_reduction(x)}
+    found: dict[Val, set[Val]] = {}
+    for expr in exprs:
+        behind = {source for value in expr.inputs for source in sources.get(value, ())}
         if not seeded.isdisjoint(expr.inputs):
             seeded.add(expr.output)
-        elif not behind or _reads_only_sign(expr, saved):
-            continue
-        elif expr.output.dtype.kind != "float" or getattr(expr, "op", None) in _STEPS:
-            decisions.add(expr.output)
-            suspects |= behind
-        else:
-            rounded[expr.output] = behind
-    return decisions, suspects
+        elif behind and not isinstance(expr, nodes.MatmulOp) and not _reads_only_sign(expr, known):
+            found[expr.output] = behind
+            if not _is_decision(expr.output):
+                sources[expr.output] = behind | sources.get(expr.output, set())
+    return found
+
+
+def _is_decision(value: Val) -> bool:
+    """Whether it is a mask or a step, which the least change of an input may flip."""
+    return value.dtype.kind != "float" or getattr(value.definition, "op", None) in _STEPS
 
 
 def _reads_only_sign(expr: Expr, saved: Container[Val]) -> bool:

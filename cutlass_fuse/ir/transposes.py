@@ -1,11 +1,12 @@
 """The gradients of what is linear: broadcasts, views, slices, gathers and products."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.ir import nodes
+from cutlass_fuse.ir import nodes, ops
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.nodes import Shape, Val
 from cutlass_fuse.ir.terms import Term
@@ -102,7 +103,10 @@ def _lay_out(
 
 
 def scatter(builder: IrBuilder, expr: nodes.GatherOp, gradient: Val) -> Val:
-    """Each element of the source gets the sum of the gradients of the places it was copied to."""
+    """Each element of the source gets the sum of the gradients of the places it was copied to.
+
+    An index out of range gave NaN. If a gradient reaches it, its whole line gets NaN in turn.
+    """
     (source, index), axis = expr.inputs, expr.axis
     count = index.shape[axis]
     if count > MAX_SCATTERED and count * source.numel > MAX_SCATTER_COMPARISONS:
@@ -114,13 +118,17 @@ def scatter(builder: IrBuilder, expr: nodes.GatherOp, gradient: Val) -> Val:
     positions = builder.iota(source.shape[axis])
     positions = builder.reshape(positions, _resized((1,) * source.ndim, axis, positions.numel))
     index = builder.cast(index, positions.dtype)
+    flow, wanted = Term(builder, gradient), Term(builder, index)
+    extent = builder.constant(positions.numel, index.dtype, varies=True)
+    is_harmless = ((wanted >= 0) & (wanted < extent)) | (flow == 0)
+    elsewhere = flow.apply(ops.WHERE, is_harmless, 0, math.nan).value
     if count == 1:
-        return Term(builder, gradient).where(Term(builder, index) == positions, 0).value
-    is_hit = Term(builder, builder.broadcast(index, [axis])) == builder.broadcast(
-        positions, [axis + 1]
+        return flow.where(wanted == positions, elsewhere).value
+    hits, misses, indices = (
+        Term(builder, builder.broadcast(x, [axis])) for x in (gradient, elsewhere, index)
     )
-    hits = Term(builder, builder.broadcast(gradient, [axis])).where(is_hit, 0)
-    return builder.reduce("sum", hits.value, [axis + 1])
+    terms = hits.where(indices == builder.broadcast(positions, [axis + 1]), misses)
+    return builder.reduce("sum", terms.value, [axis + 1])
 
 
 def product_gradient(
@@ -159,9 +167,7 @@ def product_gradient(
         left, right = _transposed(builder, right), _transposed(builder, left)
     result = builder.matmul(left, right, offsets, allow_tf32=expr.allow_tf32)
     if members is not None:
-        blocks = builder.reshape(result, (result.shape[0], result.shape[1] * result.shape[2]))
-        sums = builder.matmul(builder.cast(members, dtype), blocks)
-        result = builder.reshape(sums, (operand.shape[0], *result.shape[1:]))
+        result = _sum_by_group(builder, members, result)
     return _transposed(builder, result) if flip else result
 
 
@@ -208,3 +214,25 @@ def _deal_rows(builder: IrBuilder, offsets: Val, matrices: Sequence[Val]) -> tup
         found = builder.reshape(found, (blocks, length, width))
         dealt.append(Term(builder, found).where(is_used, 0).value)
     return members.value, dealt
+
+
+def _sum_by_group(builder: IrBuilder, members: Val, blocks: Val) -> Val:
+    """The sum of each group's blocks, as a product with the matrix of 0s and 1s that `members` is.
+
+    0 times an infinity is NaN, which would reach every group. So what is not finite is left out of
+    the product, and its own group gets NaN where the rows and the columns that hold any cross.
+    """
+    count, rows, columns = blocks.shape
+    values = Term(builder, builder.cast(blocks, blocks.dtype))
+    is_finite = values.isfinite()
+    finite = builder.reshape(values.where(is_finite, 0).value, (count, rows * columns))
+    sums = builder.matmul(builder.cast(members, blocks.dtype), finite)
+
+    def is_spoiled(axis: int) -> Term:
+        flags = values.apply(ops.WHERE, is_finite, 0, 1).value
+        lines = Term(builder, builder.broadcast(builder.reduce("amax", flags, [axis]), [0]))
+        owned = builder.reduce("amax", lines.where(builder.broadcast(members, [2]), 0).value, [1])
+        return Term(builder, builder.broadcast(owned, [axis])) > 0
+
+    result = Term(builder, builder.reshape(sums, (members.shape[0], rows, columns)))
+    return result.where(~(is_spoiled(1) & is_spoiled(2)), math.nan).value

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import functional as cf
+from cutlass_fuse.frontend.library.classes import softmax_statistics
 from cutlass_fuse.function import fuse
 from cutlass_fuse.gemm.tiling import ceil_div
 from cutlass_fuse.nn.autograd import refuse_second_derivative, resume_emulation
@@ -33,14 +34,11 @@ def _reduced(losses: Any, count: Any, reduction: str) -> Any:
 def loss_and_statistics(
     x: Any, weight: Any, bias: Any, target: Any, ignore_index: int, reduction: str
 ) -> Any:
-    """The loss, each row's logsumexp, and how many rows count."""
+    """The loss, how many rows count, and each row's loss and softmax statistics."""
     logits = _widened(cf.linear(x, weight, bias))
-    counts = target != ignore_index
-    normalizer = logits.logsumexp(-1)
-    chosen = logits.gather(-1, cf.where(counts, target, 0).unsqueeze(-1)).squeeze(-1)
-    losses = cf.where(counts, normalizer - chosen, 0.0)
-    count = counts.sum()
-    return _reduced(losses, count, reduction), normalizer, count
+    losses = cf.cross_entropy(logits, target, ignore_index=ignore_index, reduction="none")
+    count = (target != ignore_index).sum()
+    return _reduced(losses, count, reduction), count, losses, *softmax_statistics(logits)
 
 
 def _by_blocks_of_rows(
@@ -50,21 +48,32 @@ def _by_blocks_of_rows(
     rows = max(1, HOST_LOGITS // max(1, len(weight)))
     blocks = zip(torch.split(x, rows), torch.split(target, rows), strict=True)
     parts = [loss_and_statistics(a, weight, bias, b, ignore_index, "none") for a, b in blocks]
-    losses, normalizers, counts = zip(*parts, strict=True)
-    count = sum(counts)
-    return _reduced(torch.cat(losses), count, reduction), torch.cat(normalizers), count
+    _, counts, *by_row = zip(*parts, strict=True)
+    count, (losses, peaks, denominators) = sum(counts), map(torch.cat, by_row)
+    return _reduced(losses.clone(), count, reduction), count, losses, peaks, denominators
 
 
 @fuse
-def chunk_gradient(
-    x: Any, weight: Any, bias: Any, target: Any, normalizer: Any, scale: Any, first: int
+def row_factors(
+    gradient: Any, count: Any, target: Any, losses: Any, denominator: Any, ignore_index: int
 ) -> Any:
+    """For each row, what scales `exp(logits - peak)` to their gradient; and the target's gradient.
+
+    That one is the small difference of its probability from 1. It comes from the row's loss, since
+    a recomputed logit may differ in its last bits.
+    """
+    scale = cf.where(target != ignore_index, gradient if count is None else gradient / count, 0)
+    factor = cf.where(losses.isnan(), losses, scale / denominator)  # as for a target out of range
+    return factor, scale * cf.expm1(-losses)
+
+
+@fuse
+def chunk_gradient(x: Any, weight: Any, bias: Any, by_row: tuple[Any, ...], first: int) -> Any:
     """The gradient of the logits of the classes from `first` on, and with a bias, that of it."""
+    target, peak, factor, at_target = (each.unsqueeze(-1) for each in by_row)
     logits = _widened(cf.linear(x, weight, bias))
-    classes = cf.arange(logits.shape[-1]) + first
-    probability = cf.exp(logits - normalizer.unsqueeze(-1))
-    is_target = classes == target.unsqueeze(-1)
-    gradient = cf.where(is_target, probability - 1, probability) * scale.unsqueeze(-1)
+    is_target = cf.arange(logits.shape[-1]) + first == target
+    gradient = cf.where(is_target, at_target, cf.exp(logits - peak) * factor)
     return (gradient.to(x.dtype),) + (() if bias is None else (gradient.sum(0).to(bias.dtype),))
 
 
@@ -100,29 +109,33 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.emulation = current_emulation() if is_eager else None
         uses_numpy = is_eager and x.device.type == "cpu" and ctx.emulation is None
         run = _by_blocks_of_rows if uses_numpy else loss_and_statistics
-        loss, normalizer, count = run(x, weight, bias, target, ignore_index, reduction)
-        ctx.save_for_backward(x, weight, bias, target, normalizer, count)
+        with _without_autocast(x):
+            loss, *statistics = run(x, weight, bias, target, ignore_index, reduction)
+        ctx.save_for_backward(x, weight, bias, target, *statistics)
         ctx.ignore_index, ctx.reduction = ignore_index, reduction
         return loss
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        x, weight, bias, target, normalizer, count = ctx.saved_tensors
-        scale = gradient / count if ctx.reduction == "mean" else gradient
-        scale = torch.where(target != ctx.ignore_index, scale, 0)
-        operands = (x, weight, bias, target, normalizer, scale)
-        with resume_emulation(ctx.emulation):
-            return *_gradients(*operands, ctx.needs_input_grad[:3]), None, None, None
+        x, weight, bias, target, count, losses, peak, denominator = ctx.saved_tensors
+        count = count if ctx.reduction == "mean" else None
+        with resume_emulation(ctx.emulation), _without_autocast(x):
+            factors = row_factors(gradient, count, target, losses, denominator, ctx.ignore_index)
+            found = _gradients(x, weight, bias, (target, peak, *factors), ctx.needs_input_grad[:3])
+        return *found, None, None, None
+
+
+def _without_autocast(x: Tensor) -> torch.autocast:
+    """Both passes multiply the operands as they are, whatever is set around either."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
 
 
 def _gradients(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    target: Tensor,
-    normalizer: Tensor,
-    scale: Tensor,
+    by_row: tuple[Tensor, ...],
     needed: tuple[bool, ...],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Recomputes the logits, a chunk of classes at a time."""
@@ -132,7 +145,7 @@ def _gradients(
     for first in range(0, classes, width):
         chunk = slice(first, first + width)
         rows, offsets = weight[chunk], None if bias is None else bias[chunk]
-        dlogits, *dbias = chunk_gradient(x, rows, offsets, target, normalizer, scale, first)
+        dlogits, *dbias = chunk_gradient(x, rows, offsets, by_row, first)
         dbiases += dbias
         if dweight is not None:
             weight_gradient(dlogits, x, out=dweight[chunk])

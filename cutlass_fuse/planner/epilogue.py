@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from cutlass_fuse.gemm.config import TileConfig
@@ -15,11 +15,13 @@ from cutlass_fuse.planner.cells import CELL, Share
 from cutlass_fuse.planner.lowering import Held, Lowering
 from cutlass_fuse.planner.memory import Memory
 from cutlass_fuse.planner.notes import name_of
-from cutlass_fuse.planner.reductions import combine, field_dtypes
+from cutlass_fuse.planner.reductions import combine, field_dtypes, maximum_from_sumexp
 from cutlass_fuse.planner.region import Region
 
 # Instructions that folding one more element costs.
-_FOLD_INSTRUCTIONS = {"argmax": 4, "argmin": 4, "logsumexp": 5, "deviation": 4}
+_FOLD_INSTRUCTIONS = {"argmax": 4, "argmin": 4, "logsumexp": 5, "sumexp": 5, "deviation": 4}
+# Stored fingerprints know these ops by other words, or by none.
+_RECORDED_AS = {"sumexp": "logsumexp", "overflow": ""}
 
 
 class Draft:
@@ -43,9 +45,15 @@ class Draft:
                 for section, place in region.pieces[value]:
                     store = self._lowerings[section].store(value, place, home)
                     _add_store(self._sections[section], store)
+        self._maxima = _maxima_of_sumexps(region.reductions)
+        self._reductions = {
+            value: groups
+            for value, groups in region.reductions.items()
+            if value not in self._maxima.values()
+        }
         self._folded = [
             (_reduction(value).kind, share.section, self._scalar(value, share))
-            for value, groups in region.reductions.items()
+            for value, groups in self._reductions.items()
             for group in groups
             for share in group
         ]
@@ -82,14 +90,15 @@ class Draft:
             words += [f"load {load.buffer.dtype}" for load in loads]
             words += [*kinds, *(str(store.buffer.dtype) for store in section.stores)]
         cost = EpilogueCost(instructions, tile_loads, loaded, stored, 2 * across > stored)
-        return cost, hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
+        recorded = filter(None, (_RECORDED_AS.get(word, word) for word in words))
+        return cost, hashlib.sha256(" ".join(recorded).encode()).hexdigest()[:16]
 
     def finish(self, config: TileConfig) -> program.Epilogue:
         """Adds the partial results, and records in memory what the kernel will have written."""
         needs = self._region.needs
         roles = (Role.COLUMN, Role.ROW) if config.swap else (Role.ROW, Role.COLUMN)
         widths = dict(zip(roles, (CELL, needs.width(config)), strict=True))
-        for value, groups in self._region.reductions.items():
+        for value, groups in self._reductions.items():
             self._add_partials(value, groups, dict(widths))
         for value in self._written:
             self._memory.mark_written(value)
@@ -133,6 +142,8 @@ class Draft:
                 first += count
         memory.builder.location = expr.location
         memory.replaced[value] = combine(memory.builder, expr.kind, fields, axis=0)
+        if value in self._maxima:
+            memory.replaced[self._maxima[value]] = maximum_from_sumexp(memory.builder, fields, 0)
 
 
 def raw_slices(region: Region, memory: Memory, slices: int) -> program.Epilogue:
@@ -164,6 +175,16 @@ def _sections(region: Region) -> list[program.Section]:
 def _reduction(value: Val) -> nodes.ReductionOp:
     assert isinstance(value.definition, nodes.ReductionOp)
     return value.definition
+
+
+def _maxima_of_sumexps(reductions: Collection[Val]) -> dict[Val, Val]:
+    """For a `sumexp`, the `amax` of the same elements, which needs no partials of its own."""
+    by_expr = {_reduction(value): value for value in reductions}
+    return {
+        value: by_expr[maximum]
+        for expr, value in by_expr.items()
+        if expr.kind == "sumexp" and (maximum := replace(expr, kind="amax")) in by_expr
+    }
 
 
 def _add_store(section: program.Section, new: program.Store) -> None:

@@ -4,8 +4,14 @@ import math
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.ir import nodes, ops
+from cutlass_fuse.ir.axes import with_axis
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.nodes import Val
+from cutlass_fuse.ir.softmax import as_log_softmax, operands_of
+from cutlass_fuse.ir.terms import Term
+
+# Those of a softmax. Joined in one logsumexp, a large maximum would round the other away.
+_STATISTICS: tuple[nodes.Reduction, ...] = ("amax", "sumexp")
 
 
 def gather_by_sum(builder: IrBuilder, source: Val, axis: int, index: Val) -> Val:
@@ -16,8 +22,12 @@ def gather_by_sum(builder: IrBuilder, source: Val, axis: int, index: Val) -> Val
     after: list[tuple[Val, Val]] = []
     while isinstance(source.definition, nodes.Pointwise):
         if (logits := _log_softmax_input(source, axis)) is not None:
-            normalizer = builder.broadcast(builder.reduce("logsumexp", logits, [axis]), [axis])
-            source = builder.pointwise(ops.SUB, logits, normalizer, dtype=source.dtype)
+            peak, total = (
+                Term(builder, builder.broadcast(builder.reduce(kind, logits, [axis]), [axis]))
+                for kind in _STATISTICS
+            )
+            shifted = builder.pointwise(ops.SUB, logits, peak.value, dtype=source.dtype)
+            source = (Term(builder, shifted) - total.log()).value
         along = {x for x in source.operands if x.shape and x.shape[axis] > 1}
         if len(along) != 1:
             break
@@ -50,23 +60,10 @@ def _log_softmax_input(value: Val, axis: int) -> Val | None:
 
     That form waits for m, the maximum, and so would need all of x in memory.
     """
-
-    def operands(of: Val, op: ops.Op) -> tuple[Val, ...]:
-        return (
-            of.operands
-            if isinstance(of.definition, nodes.Pointwise) and of.definition.op is op
-            else ()
-        )
-
-    match operands(value, ops.SUB):
-        case (shifted, normalizer) if totals := operands(normalizer, ops.LOG):
-            total = totals[0]
-        case _:
-            return None
-    match total.definition, operands(shifted, ops.SUB):
-        case (
-            nodes.BroadcastOp(axes, inputs=(Val(definition=nodes.ReductionOp("sum") as summed),)),
-            (logits, shift),
-        ) if axes == summed.axes == (axis,) and shift.shape == total.shape:
-            return logits if operands(summed.inputs[0], ops.EXP) == (shifted,) else None
+    found = as_log_softmax(value)
+    if found is None or found[1] != (axis,):
+        return None
+    match operands_of(found[0], ops.SUB):
+        case (logits, shift) if shift.shape == with_axis(value.shape, axis, 1):
+            return logits
     return None

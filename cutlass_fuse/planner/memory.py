@@ -8,10 +8,10 @@ from cutlass_fuse.dtypes import DType
 from cutlass_fuse.gemm.tiling import round_up
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.index import Index, address_of
-from cutlass_fuse.ir.nodes import CastOp, Shape, Val, ViewOp
+from cutlass_fuse.ir.nodes import CastOp, Shape, Val, ViewOp, is_exact
 from cutlass_fuse.launch import Buffer
 from cutlass_fuse.planner.notes import name_of
-from cutlass_fuse.planner.views import Place, is_exact
+from cutlass_fuse.planner.views import Place
 from cutlass_fuse.specs import MAX_ALIGNMENT, TensorSpec, contiguous_strides
 
 

@@ -37,7 +37,7 @@ class Partitioner:
 
     def best_region(self, root: Val) -> tuple[Region, list[Val]]:
         """The region, and the values that it must store only because later kernels need them."""
-        tried: list[tuple[int, Region, list[Val]]] = []
+        tried: list[tuple[tuple[int, int], Region, list[Val]]] = []
         obstacles = []
         queue = [Partition()]
         for partition in queue:
@@ -49,8 +49,10 @@ class Partitioner:
             if region.needs.is_demanding and not self.has_config(product, region.needs):
                 continue
             kept = self._to_keep(region)
-            tried.append((_bytes(kept), region, kept))
-            if not kept or len(tried) == _MOST_TRIES:
+            # A refused op may read what is stored anyway, such as a saved value. That takes a pass.
+            reread = [] if kept else list(region.refusals)
+            tried.append(((_bytes(kept), _bytes(reread)), region, kept))
+            if not (kept or reread) or len(tried) == _MOST_TRIES:
                 break
             queue.extend(new for new in self._refinements(root, region) if new not in queue)
         _, region, kept = min(tried, key=lambda entry: entry[0])

@@ -7,6 +7,7 @@ from cutlass_fuse.dtypes import DType
 from cutlass_fuse.ir import ops
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.nodes import Reduction, ReductionOp, Val
+from cutlass_fuse.ir.terms import Term
 
 POSITIONS = ("argmax", "argmin")
 
@@ -18,7 +19,7 @@ def field_dtypes(kind: Reduction, dtype: DType) -> tuple[DType, ...]:
     """The fields of a partial result, as `program.Partial` lists them."""
     if kind in POSITIONS:
         return dtype.compute, DType.i32
-    return (dtype.compute,) * (3 if kind == "deviation" else 1)
+    return (dtype.compute,) * {"deviation": 3, "sumexp": 2}.get(kind, 1)
 
 
 def combine(builder: IrBuilder, kind: Reduction, fields: Sequence[Val], axis: int) -> Val:
@@ -41,7 +42,22 @@ def combine(builder: IrBuilder, kind: Reduction, fields: Sequence[Val], axis: in
         )
         between = builder.pointwise(ops.MUL, counts, builder.pointwise(ops.MUL, shifts, shifts))
         return builder.reduce("sum", builder.pointwise(ops.ADD, deviations, between), [axis])
+    if kind == "sumexp":
+        peaks, sums = (Term(builder, field) for field in fields)
+        highest = builder.broadcast(builder.reduce("amax", peaks.value, [axis]), [axis])
+        return builder.reduce("sum", (sums * (peaks - highest).exp()).value, [axis])
     return builder.reduce(kind, fields[0], [axis])
+
+
+def maximum_from_sumexp(builder: IrBuilder, fields: Sequence[Val], axis: int) -> Val:
+    """`amax`, from the partial results of a `sumexp` of the same elements.
+
+    Their peaks are kept finite. A sum is 0, infinite or NaN just where the true maximum is -inf,
+    inf or NaN.
+    """
+    peaks, sums = (Term(builder, field) for field in fields)
+    maxima = peaks.where((sums > 0) & sums.isfinite(), (sums - 0.5) * math.inf)
+    return builder.reduce("amax", maxima.value, [axis])
 
 
 def chunk_length(expr: ReductionOp) -> int | None:
@@ -88,7 +104,7 @@ def in_chunks(builder: IrBuilder, expr: ReductionOp, chunk: int) -> tuple[list[V
         if expr.kind == "deviation":
             counts = builder.expand(builder.constant(size, result.dtype, True), result.shape)
             return [counts, builder.pointwise(ops.DIV, reduced("sum", chunks), counts), result]
-        return [result]
+        return [reduced("amax", chunks), result] if expr.kind == "sumexp" else [result]
 
     parts = [fields_of(0, whole, chunk)]
     if whole < length:

@@ -10,13 +10,12 @@ from cutlass_fuse.gemm.template import FP8
 from cutlass_fuse.ir import nodes, ops
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.cloner import IrCloner
-from cutlass_fuse.ir.nodes import Expr, Fusion, Val
+from cutlass_fuse.ir.nodes import Expr, Fusion, Val, is_exact
 from cutlass_fuse.planner.gather import gather_by_sum
 from cutlass_fuse.planner.graph import Graph
 from cutlass_fuse.planner.norm_fold import split_row_scale
 from cutlass_fuse.planner.notes import Notes
 from cutlass_fuse.planner.slice_hoist import hoist_slices
-from cutlass_fuse.planner.views import is_exact
 
 
 def prepare(fusion: Fusion, target: Target, notes: Notes) -> IrBuilder:

@@ -70,14 +70,6 @@ def _replay(reshape: nodes.ReshapeOp, place: Place, forward: bool) -> Place:
     return tuple(known[axis] for axis in end)
 
 
-def is_exact(value: Val) -> bool:
-    """Whether storing the value in its dtype loses nothing."""
-    while isinstance(value.definition, nodes.ViewOp):
-        value = value.operands[0]
-    is_rounded = value.definition is None or isinstance(value.definition, nodes.CastOp)
-    return is_rounded or value.dtype.compute is value.dtype
-
-
 def under_reshapes(value: Val) -> Val:
     """`value` before any reshapes that only regroup its leading axes."""
     while isinstance(value.definition, RESHAPES):

@@ -239,7 +239,7 @@ def test_the_loss_needs_a_small_share_of_the_logits_memory():
 
     chunk = cf.TensorSpec((loss.chunk_width(classes), width), "bf16")
     per_row, total = cf.TensorSpec((rows,), "f32"), cf.TensorSpec((rows, width), "f32")
-    first = loss.chunk_gradient.plan(x, chunk, None, target, per_row, per_row, 0)
+    first = loss.chunk_gradient.plan(x, chunk, None, (target, per_row, per_row, per_row), 0)
     (gradient,) = first.outputs
     others = (
         loss.weight_gradient.plan(gradient, x),

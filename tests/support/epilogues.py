@@ -25,6 +25,12 @@ from support.reference import exact, matches
 K = 16
 UNTOUCHED = 3  # what outputs hold before the kernel runs; every dtype but bool has it
 
+
+def finite_maximum(x):
+    largest = np.finfo(np.float32).max
+    return np.clip(np.fmax.reduce(x, axis=None, initial=-np.inf), -largest, largest)
+
+
 REDUCTIONS = {
     "sum": lambda x: [x.sum()],
     "amax": lambda x: [x.max()],
@@ -32,6 +38,7 @@ REDUCTIONS = {
     "argmax": lambda x: [x.max(), x.argmax()],
     "argmin": lambda x: [x.min(), x.argmin()],
     "logsumexp": lambda x: [np.logaddexp.reduce(x, axis=None)],
+    "sumexp": lambda x: [peak := finite_maximum(x), np.exp(x - peak).sum()],
     "deviation": lambda x: [x.size, x.mean(), x.var() * x.size],
 }
 
@@ -230,7 +237,8 @@ class Bench:
         """Over cells of `rows` by `columns`, whose results are stored in row-major order."""
         counts = (self.shape[0], -(-self.shape[1] // rows), -(-self.shape[2] // columns))
         held = element.scalar.dtype.compute
-        dtypes = {"argmax": [held, "i32"], "argmin": [held, "i32"], "deviation": [held] * 3}
+        dtypes = {"argmax": [held, "i32"], "argmin": [held, "i32"]}
+        dtypes |= {"sumexp": [held] * 2, "deviation": [held] * 3}
         fields = [self.output(np.prod(counts) + 4, each) for each in dtypes.get(kind, [held])]
         values = np.broadcast_to(element.values, self.shape)
         for number, (batch, i, j) in enumerate(np.ndindex(counts)):

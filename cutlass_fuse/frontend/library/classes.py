@@ -7,16 +7,16 @@ from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.arguments import check_kind
 from cutlass_fuse.frontend.library.indexing import gather, look_up
 from cutlass_fuse.frontend.library.layers import check_reduction, reduced
-from cutlass_fuse.frontend.library.pointwise import sub, where
+from cutlass_fuse.frontend.library.pointwise import where
 from cutlass_fuse.frontend.library.reductions import (
     amax,
     converted,
-    logsumexp,
     total,
 )
 from cutlass_fuse.frontend.numbers import derive
 from cutlass_fuse.frontend.operation import operation
 from cutlass_fuse.frontend.promotion import apply, relabelled
+from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir import ops
 
@@ -40,6 +40,18 @@ def softmax(input: Traced, dim: Any = None, dtype: Any = None) -> Traced:
 def log_softmax(input: Traced, dim: Any = None, dtype: Any = None) -> Traced:
     shifted = _shifted("log_softmax", input, dim, dtype)
     return shifted - total(shifted.exp(), dim, True).log()
+
+
+def softmax_statistics(logits: Traced) -> tuple[Traced, Traced]:
+    """Each row's maximum, and its sum of `exp(logits - maximum)`, from one pass over the logits.
+
+    A logsumexp joins the two, and so loses the small losses of large logits.
+    """
+    builder, axes = current().builder, [logits.ndim - 1]
+    denominator = Traced(builder.reduce("sumexp", logits.value, axes))
+    if logits.extents[-1] == 0:
+        return denominator.detach(), denominator
+    return Traced(builder.reduce("amax", logits.value, axes)).detach(), denominator
 
 
 def _classes_last(input: Traced, weight: Traced | None) -> Traced:
@@ -109,23 +121,24 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise FusionError(f"`label_smoothing` is {label_smoothing}", "give a value from 0 to 1")
     logits = _classes_last(input, weight)
-    normaliser, smoothing = (
-        logsumexp(logits, -1),
-        derive(operator.truediv, label_smoothing, logits.shape[-1] or 1),
-    )
+    classes = logits.shape[-1]
+    peak, denominator = softmax_statistics(logits)
+    smoothing = derive(operator.truediv, label_smoothing, classes or 1)
 
     def expected(shares: Traced | None) -> Traced:
         """The sum over classes of `shares * -log_softmax`, with no second pass over the logits."""
-        if shares is None:
-            return sub(normaliser * logits.shape[-1], total(logits, -1))
-        return normaliser * total(shares, -1) - total(logits * shares, -1)
+        mass = classes if shares is None else total(shares, -1)
+        gap = peak * mass - total(logits if shares is None else logits * shares, -1)
+        # Equal logits have no gap. Of a masked row's, rounding would otherwise leave a large one.
+        exact = where(denominator == classes, 0, gap.detach())
+        return apply(ops.OVERWRITE, gap, exact) + denominator.log() * mass
 
     if target.extents == input.extents and target.element.kind == "float":
         shares = _classes_last(target, weight)
         if label_smoothing:
             shares = shares * (1 - label_smoothing) + smoothing
         return reduced(expected(shares if weight is None else shares * weight), reduction)
-    losses = _weighted(normaliser - _picked(logits, target), target, weight)
+    losses = _weighted(peak - _picked(logits, target) + denominator.log(), target, weight)
     if label_smoothing:
         losses = losses * (1 - label_smoothing) + expected(weight) * smoothing
     return _class_loss(losses, target, weight, ignore_index, reduction)
