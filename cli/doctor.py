@@ -21,7 +21,8 @@ from cutlass_fuse.tuning.scratch import Scratch
 
 def cache_lines() -> list[tuple[str, str]]:
     found = cache.info()
-    contents = f"{found.gemms} GEMMs, {found.kernels} kernels, {found.nbytes / 1e6:.1f} MB"
+    size = f"{found.nbytes / 1e6:.1f} MB of at most {cache.limit() / 1e6:g}"
+    contents = f"{found.gemms} GEMMs, {found.kernels} kernels, {size}"
     winners = sum(1 for _ in store.directory().glob("*/*.json"))
     return [
         ("cache", f"{found.directory}: {contents}"),

@@ -1,6 +1,7 @@
 """The disk cache under races, kills, damage, and disks that take nothing."""
 
 import errno
+import os
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from cutlass_fuse.compiler import build, build_kernel, cache, toolchain
-from cutlass_fuse.errors import CompileError
+from cutlass_fuse.errors import CompileError, FusionError
 
 KERNEL = 'extern "C" __global__ void fill(int* out) { out[threadIdx.x] = 7; }'
 
@@ -163,3 +164,79 @@ def test_clear_deletes_only_compiled_code(folder):
     assert cache.clear() == cache.CacheInfo(folder, gemms=1, kernels=0, nbytes=132)
     assert cache.info().nbytes == 0
     assert all(path.exists() for path in kept)
+
+
+def is_kept(key):
+    """Asking leaves no trace, since a failed making keeps nothing."""
+    try:
+        return bool(cache.cached("kernel", key, lambda: 1 / 0))
+    except ZeroDivisionError:
+        return False
+
+
+def test_past_the_limit_what_was_used_longest_ago_goes(folder, monkeypatch):
+    monkeypatch.setenv("CUTFUSE_CACHE_MB", "0.35")
+    (folder / "profiles").mkdir()
+    (folder / "kernels").mkdir()
+    others = [folder / "profiles" / "tuned.json", folder / "kernels" / "notes.kernel"]
+    for path in others:
+        path.write_bytes(bytes(10**6))
+        os.utime(path, (0, 0))
+    for key in "abacad":
+        for path in (folder / "kernels").iterdir():  # The clock's own steps are too coarse.
+            os.utime(path, (0, max(0, path.stat().st_mtime - 1)))
+        cache.cached("kernel", key, lambda: bytes(10**5))
+        assert cache.info().nbytes <= 350_000
+    assert [is_kept(key) for key in "abcd"] == [True, False, True, True]
+    assert all(path.stat().st_size == 10**6 for path in others)
+
+
+CHURN = """
+import random, sys
+from cutlass_fuse.compiler import cache
+
+choose = random.Random(sys.argv[1]).randrange
+for key in (str(choose(40)) for _ in range(400)):
+    assert cache.cached("kernel", key, lambda: key.encode() * 9000) == key.encode() * 9000
+"""
+
+
+def test_processes_that_evict_each_others_entries_get_whole_ones(folder, monkeypatch):
+    monkeypatch.setenv("CUTFUSE_CACHE_MB", "0.1")
+    workers = [subprocess.Popen([sys.executable, "-c", CHURN, str(seed)]) for seed in range(4)]
+    assert [each.wait(120) for each in workers] == [0] * 4
+    assert 0 < cache.info().nbytes <= 100_000
+    assert set(suffixes(folder)) == {".kernel"}
+
+
+def test_a_limit_of_nothing_still_compiles(folder, monkeypatch):
+    monkeypatch.setenv("CUTFUSE_CACHE_MB", "0")
+    assert build_kernel(KERNEL, "sm_80").entry == "fill"
+    assert suffixes(folder) == []
+
+
+@pytest.mark.parametrize("text", ["2GB", "-1", "nan"])
+def test_a_limit_that_is_no_number_is_refused(monkeypatch, text):
+    monkeypatch.setenv("CUTFUSE_CACHE_MB", text)
+    with pytest.raises(FusionError, match="CUTFUSE_CACHE_MB"):
+        build_kernel(KERNEL, "sm_80")
+
+
+HOMELESS = """
+import pwd
+pwd.getpwuid = {}.__getitem__
+import numpy as np
+import cutlass_fuse as cf
+from cutlass_fuse.compiler import cache
+
+cache.cached = lambda kind, key, make: make()  # Root could write to this folder, and must not.
+with cf.emulate("sm_90a"):
+    print(cf.fuse(lambda x: x + 1)(np.ones(1, np.float32)), cache.directory())
+"""
+
+
+def test_a_user_with_no_home_and_no_name(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "CUTFUSE_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    printed = subprocess.run([sys.executable, "-c", HOMELESS], capture_output=True, text=True)
+    assert printed.stdout == "[2.] /.cache/cutlass-fuse\n", printed.stderr
