@@ -181,7 +181,8 @@ def compare(
     from cutlass_fuse.cli.verdicts import FORMATS
 
     fraction = None if threshold is None else threshold / 100
-    comparison = compare_runs(load_run(baseline), load_run(run), fraction, exact, strict)
+    before, after = (load_run(path, complete=True) for path in (baseline, run))
+    comparison = compare_runs(before, after, fraction, exact, strict)
     for name, path in paths.items():
         if path is not None:
             files.check_writable(path, [baseline, run])
@@ -200,7 +201,7 @@ def merge(runs: Sequence[Path], outputs: Sequence[Path], report: Path | None) ->
     from cutlass_fuse.cli.records import load_run, merge_runs
 
     save = files.run_writer(outputs, report, runs)
-    run = merge_runs([load_run(path) for path in runs])
+    run = merge_runs([load_run(path, complete=True) for path in runs])
     save(run)
     click.echo(output.summary(run))
     return 0

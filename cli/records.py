@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 import msgspec
@@ -15,6 +15,8 @@ FORMAT = "cutlass-fuse run"
 VERSION = 1
 MAX_RUN_BYTES = 2**29
 CUBLAS = "cuBLAS"  # the rival that computes the bare products
+
+_MAY_BE_ZERO = ("gemm", "shared_bytes", "spill_bytes", "workspace_bytes")
 
 
 @dataclass
@@ -127,11 +129,24 @@ class _Stamp:
     version: int
 
 
+@dataclass
+class _Workspace:
+    workspace_bytes: int
+
+
+@dataclass
+class _Workspaces:
+    """A workspace may be 0, so only its absence tells that the figure is missing."""
+
+    results: list[_Workspace]
+
+
 def to_json(run: Run) -> str:
     return msgspec.json.format(msgspec.json.encode(run), indent=1).decode() + "\n"
 
 
-def load_run(path: Path) -> Run:
+def load_run(path: Path, *, complete: bool = False) -> Run:
+    """With `complete`, a figure that is missing is an error, and does not pass for 0."""
     text = read_text(path, MAX_RUN_BYTES)
     try:
         stamp = msgspec.json.decode(text, type=_Stamp)
@@ -143,14 +158,45 @@ def load_run(path: Path) -> Run:
                 "upgrade cutlass-fuse",
             )
         run = msgspec.json.decode(text, type=Run)
+        if complete:
+            msgspec.json.decode(text, type=_Workspaces)
     except (msgspec.DecodeError, RecursionError) as error:
         raise FusionError(f"{path} is not a JSON run from `cutfuse profile`: {error}") from None
     check_distinct([result.name for result in run.results], f"{path}: ")
     for result in run.results:
-        timings = filter(None, [result.timing, *(rival.timing for rival in result.rivals)])
-        if any(min((t.median, *t.samples)) <= 0 or not t.samples for t in timings):
-            raise FusionError(f"{path}: {result.name!r} has an empty or non-positive timing")
+        timed: list[Result | Rival | Candidate] = [result, *result.rivals, *result.candidates]
+        for timing in filter(None, (each.timing for each in timed)):
+            figures = (timing.median, timing.low, timing.high, *timing.samples)
+            if not timing.samples or not all(map(_is_plausible, figures)):
+                raise FusionError(f"{path}: {result.name!r} has an empty or non-positive timing")
+    if complete:
+        _check_complete(run, path)
     return run
+
+
+def _is_plausible(figure: float) -> bool:
+    return 1e-9 < figure < 1e30
+
+
+def _check_complete(run: Run, path: Path) -> None:
+    def check(subject: str, name: str, value: object) -> None:
+        if isinstance(value, int | float):
+            is_usable = _is_plausible(value) or (value == 0 and name in _MAY_BE_ZERO)
+        else:
+            is_usable = bool(value) or name not in ("kernels", "configs")
+        if not is_usable:
+            raise FusionError(
+                f"{path}: {subject} has no usable `{name}`: {value!s:.40}",
+                "record it again with `cutfuse profile`",
+            )
+
+    check("the run", "bandwidth", run.bandwidth)
+    for result in (result for result in run.results if result.error is None):
+        usable = [candidate for candidate in result.candidates if candidate.status == "ok"]
+        records: list[Result | KernelFigures | Candidate] = [result, *result.kernels, *usable]
+        for record in records:
+            for each in fields(record):
+                check(f"{result.name!r:.200}", each.name, getattr(record, each.name))
 
 
 def check_distinct(names: Sequence[str], prefix: str = "") -> None:

@@ -1,4 +1,6 @@
+import copy
 import csv
+import json
 from html.parser import HTMLParser
 
 import pytest
@@ -60,3 +62,38 @@ def test_runs_merge_unless_they_are_unlike(tmp_path, capsys):
     assert cutfuse(capsys, "merge", a, c).refused("sm_80")
     assert cutfuse(capsys, "merge", a, a).refused("appears 2 times")
     assert cutfuse(capsys, "merge", a, b, "-o", a).refused("overwritten")
+
+
+def damaged(tree):
+    """Each way to drop, zero or spoil one field: its name, the new value, and the whole tree."""
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree[:1])
+    for key, item in items:
+        bad = [0, -1, 1e-300, 10**40] if isinstance(item, int | float) else [type(item)()]
+        for value in ["missing", *bad]:
+            changed = copy.copy(tree)
+            changed[key] = value
+            if value == "missing":
+                del changed[key]
+            yield key, value, changed
+        for name, value, inner in damaged(item) if isinstance(item, dict | list) else ():
+            changed = copy.copy(tree)
+            changed[key] = inner
+            yield name, value, changed
+
+
+@pytest.mark.parametrize("gpu", [None, "H100"])
+def test_a_damaged_run_never_crashes_and_never_improves(tmp_path, capsys, gpu):
+    timings = {"samples": [50.0] * 8, "cublas": [40.0] * 8} if gpu else {}
+    text = to_json(run(result(workspace_bytes=256, **timings), gpu=gpu))
+    good, bad, page, sheet = (tmp_path / name for name in ("a.json", "b.json", "c.html", "d.csv"))
+    good.write_text(text)
+    refused = set()
+    for name, value, tree in damaged(json.loads(text)):
+        bad.write_text(json.dumps(tree))
+        merged = cutfuse(capsys, "merge", bad, "-o", sheet, "--report", page)
+        if merged.status:
+            assert merged.refused("b.json")
+            refused.add(name)
+        if value != 0 or name not in ("shared_bytes", "workspace_bytes"):
+            assert "improved" not in cutfuse(capsys, "compare", good, bad).out, (name, value)
+    assert refused >= {"kernels", "flops", "peak_flops", "estimated_us", "bandwidth", "registers"}
