@@ -82,6 +82,12 @@ class Index:
         """One more than the largest value. The smallest is `constant`."""
         return 1 + self.constant + sum((digit.extent - 1) * scale for digit, scale in self.terms)
 
+    @property
+    def depth(self) -> int:
+        """How deeply its digits are digits of other sums. `(3 * row + column) % 5` has depth 1."""
+        inner = (digit.source for digit, _ in self.terms if isinstance(digit.source, Index))
+        return max((source.depth + 1 for source in inner), default=0)
+
     def sources(self) -> list[Variable | Lookup]:
         """What it depends on, in order and without repeats."""
         found: dict[Variable | Lookup, None] = {}

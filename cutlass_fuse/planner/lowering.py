@@ -12,7 +12,7 @@ from cutlass_fuse.ir.nodes import Expr, Val
 from cutlass_fuse.ir.simplify import SimplifyingIrBuilder
 from cutlass_fuse.planner.memory import Home, Memory
 from cutlass_fuse.planner.tile_folds import JOINS, Folded
-from cutlass_fuse.planner.views import Element, Place, broadcast_place, source_place
+from cutlass_fuse.planner.views import Element, Place, broadcast_place, is_too_deep, source_place
 
 # A visit asks for the elements it needs, and is sent their scalars. A stack of visits stands in
 # for recursion, which a long program would exhaust.
@@ -108,7 +108,7 @@ class Lowering:
                 return self.lacking(value, place)
         match expr:
             case nodes.ViewOp():
-                return (yield expr.inputs[0], source_place(expr, place))
+                return (yield expr.inputs[0], self._named(source_place(expr, place)))
             case nodes.Constant(number, varies):
                 return builder.constant(number, value.dtype, varies)
             case nodes.IotaOp():
@@ -146,6 +146,15 @@ class Lowering:
         counted = DType.i32 if index.extent < 2**31 else DType.i64
         position = self.builder.define(program.Position(index, inputs=_looked_up(index)), counted)
         return self.builder.cast(position, dtype)
+
+    def _named(self, place: Place) -> Place:
+        """Positions that have grown long become scalars, which are computed once."""
+        if not is_too_deep(place):
+            return place
+        return tuple(
+            Index.of(Lookup(self._position(at, DType.i64), at.extent)) if at.depth else at
+            for at in place
+        )
 
     def _size(self, size: int, dtype: DType) -> Val:
         return self.builder.constant(size, dtype, varies=True)

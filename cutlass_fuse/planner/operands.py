@@ -12,7 +12,7 @@ from cutlass_fuse.ir.nodes import MatmulOp, Val
 from cutlass_fuse.launch import Pointer
 from cutlass_fuse.planner.memory import Home, Memory, temporary
 from cutlass_fuse.planner.notes import Notes
-from cutlass_fuse.planner.views import Element, Place, source_place
+from cutlass_fuse.planner.views import Element, Place, is_too_deep, source_place
 
 _LEAST_BATCH_ROWS = 64  # Shorter batch entries would leave their tiles mostly empty.
 
@@ -27,7 +27,7 @@ class Operands:
 
 def _through_views(value: Val, place: Place) -> Iterator[Element]:
     yield value, place
-    while isinstance(view := value.definition, nodes.ViewOp):
+    while isinstance(view := value.definition, nodes.ViewOp) and not is_too_deep(place):
         value, place = view.inputs[0], source_place(view, place)
         yield value, place
 

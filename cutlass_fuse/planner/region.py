@@ -23,7 +23,7 @@ from cutlass_fuse.planner.graph import Graph
 from cutlass_fuse.planner.reductions import field_dtypes
 from cutlass_fuse.planner.tile_folds import Folded, as_folded, folds_behind, is_used_outside
 from cutlass_fuse.planner.tile_needs import TileNeeds
-from cutlass_fuse.planner.views import Element, Place, broadcast_place, result_place
+from cutlass_fuse.planner.views import Element, Place, broadcast_place, is_too_deep, result_place
 
 Piece = tuple[int, Place]  # the number of a section, and positions in terms of its variables
 # For each piece of a value: the element that it is a view of, the half of the product that it is,
@@ -204,7 +204,9 @@ class Region:
             case nodes.GatherOp() if expr.inputs[0] in derived:
                 return "it reads the product at positions that depend on data"
             case nodes.ViewOp() if not isinstance(expr, nodes.ExpandOp):
-                return {(s, result_place(expr, place)): (source, place) for s, place in pieces}
+                moved: Pieces = {(s, result_place(expr, at)): (source, at) for s, at in pieces}
+                is_long = any(is_too_deep(place) for _, place in moved)
+                return "it follows too many reshapes across axes" if is_long else moved
         if any(value.shape != expr.output.shape for value in derived):
             return "it repeats each element of the product"
         if any(self.pieces[value].keys() != pieces.keys() for value in derived[1:]):

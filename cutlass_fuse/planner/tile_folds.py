@@ -9,7 +9,7 @@ from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.planner.cells import CELL, Share
 from cutlass_fuse.planner.graph import Graph
 from cutlass_fuse.planner.reductions import POSITIONS
-from cutlass_fuse.planner.views import Element, Place, broadcast_place, source_place
+from cutlass_fuse.planner.views import Element, Place, broadcast_place, is_too_deep, source_place
 
 _WIDEST_TILE = 256
 _MOST_STEPS = 64  # from a fold to its use; a norm takes five or six
@@ -62,7 +62,7 @@ def folds_behind(
         seen.add(element)
         if element in folds:
             found.add(element)
-        elif not isinstance(expr, _ELEMENTWISE) or len(seen) > _MOST_STEPS:
+        elif not isinstance(expr, _ELEMENTWISE) or len(seen) > _MOST_STEPS or is_too_deep(place):
             return None
         elif isinstance(expr, nodes.ViewOp):
             pending.append((expr.inputs[0], source_place(expr, place)))

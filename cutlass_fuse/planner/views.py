@@ -11,6 +11,14 @@ Element = tuple[Val, Place]
 
 RESHAPES = (nodes.ReshapeOp, nodes.BroadcastOp, nodes.SqueezeOp)
 
+# Each reshape that does not divide the axes repeats a whole sum in two digits, so the length of an
+# index doubles with its depth.
+_MOST_DEPTH = 2
+
+
+def is_too_deep(place: Place) -> bool:
+    return any(index.depth > _MOST_DEPTH for index in place)
+
 
 def broadcast_place(operand: Val, place: Place) -> Place:
     """The element of `operand` that is stretched to `place`."""

@@ -182,3 +182,29 @@ def test_more_reductions_than_an_epilogue_has_room_for(device, kind):
 
     plan = check(device, moments, *operands(70, 72), config=PINGPONG)
     assert "no room for more reductions" in str(plan)
+
+
+def shuffled(y, steps):
+    """Each reshape cuts across the axes of the last, so no index simplifies."""
+    for step in range(steps):
+        y = y.reshape([(35, 66), (77, 30), (55, 42)][step % 3]).T
+    return y
+
+
+SHUFFLES = {
+    "input": lambda x, w, n: shuffled(x[:, :33], n) + 1,
+    "product": lambda x, w, n: shuffled(x @ w.T, n) + 1,
+    "reduced": lambda x, w, n: shuffled(x @ w.T, n).softmax(-1),
+    "operand": lambda x, w, n: shuffled(x[:, :33], n).reshape(70, 33) @ w,
+    "added": lambda x, w, n: x @ w.T + shuffled(x[:, :33], n).reshape(70, 33),
+    "after_a_fold": lambda x, w, n: x @ w.T + shuffled((x @ w.T).softmax(-1), n).reshape(70, 33),
+}
+
+
+@pytest.mark.parametrize("name", SHUFFLES)
+def test_source_grows_linearly_with_reshapes_that_do_not_divide(device, name):
+    args = operands(70, 33)
+    check(device, SHUFFLES[name], *args, 16, config=PINGPONG)
+    plans = [cf.fuse(SHUFFLES[name]).plan(*args, steps) for steps in (18, 36, 54)]
+    short, middle, long = (sum(len(kernel.source) for kernel in plan.kernels) for plan in plans)
+    assert long - middle < min(1.5 * (middle - short), 50_000)
