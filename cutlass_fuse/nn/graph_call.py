@@ -1,5 +1,6 @@
 """What a torch graph cannot hold of a call. Its operators carry a key to this instead."""
 
+import hashlib
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -133,17 +134,28 @@ class Traced:
         """Whether the operators see this operand or output."""
         return position in self.slots or position >= len(self.bound.operands)
 
+    def captured_versions(self) -> list[int]:
+        """torch's counts of the changes in place to the captured tensors that are saved."""
+        saved = (self.bound.operands[at] for at in self.passes.saved if not self.is_passed(at))
+        return [x._version for x in saved if isinstance(x, torch.Tensor) and not x.is_inference()]
+
 
 _KEYS: dict[tuple[Signature, Layout], str] = {}
 _CALLS: dict[str, tuple[Signature, Layout]] = {}
 _SERIAL_NUMBERS = count()
 
 
-def key_for(signature: Signature, layout: Layout) -> str:
-    """The key lasts as long as the function."""
-    call = signature, layout
+def key_for(signature: Signature, traced: Traced) -> str:
+    """The key lasts as long as the function.
+
+    Serial numbers repeat in another process. With a digest of the program, a graph that was saved
+    and is loaded there can find no other function.
+    """
+    call = signature, traced.layout
     if call not in _KEYS:
-        key = _KEYS[call] = f"{signature.handle}/{next(_SERIAL_NUMBERS)}"
+        programs = [str(fusion) for fusion in traced.runner.fusions]
+        digest = hashlib.sha256(repr((programs, traced.slots)).encode()).hexdigest()[:16]
+        key = _KEYS[call] = f"{signature.handle}/{next(_SERIAL_NUMBERS)}/{digest}"
         _CALLS[key] = call
         weakref.finalize(FUNCTIONS[signature.handle], lambda: _KEYS.pop(_CALLS.pop(key), None))
     return _KEYS[call]

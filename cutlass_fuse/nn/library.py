@@ -2,23 +2,38 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from cutlass_fuse.dtypes import as_dtype
 from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend.program import _parameter_names as parameter_names
 from cutlass_fuse.function import FUNCTIONS
 from cutlass_fuse.nn.autograd import refuse_second_derivative
 from cutlass_fuse.nn.extents import example_of, symbolic_extents
 from cutlass_fuse.nn.graph_call import Signature, TensorType, Traced, key_for, look_up, split_shapes
 from cutlass_fuse.nn.nesting import remember_nesting
-from cutlass_fuse.runtime.torch_adapter import TORCH_DTYPES, autocast_state, is_recording
+from cutlass_fuse.runtime.torch_adapter import (
+    TORCH,
+    TORCH_DTYPES,
+    autocast_state,
+    is_recording,
+    is_wrapper,
+)
 
 _MAX_SEED = 2**63 - 1
+
+# What the function reads from outside may change before the backward pass, which must not see that.
+_FORWARD_CALLS: WeakKeyDictionary[torch.UntypedStorage, tuple[Traced, list[int]]]
+_FORWARD_CALLS = WeakKeyDictionary()
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -42,12 +57,38 @@ def call_in_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     signature = Signature(handle, structure, kinds, wanted, torch.is_grad_enabled(), autocast)
 
     traced, extents = _trace_symbolically(signature, _sizes_of(tensors), integers, floats)
+    if traced.layout.seeds and wanted and torch.compiler.is_compiling() and _memory_budget() < 1:
+        raise FusionError(
+            "with an activation memory budget below 1, torch.compile may draw the seed of this "
+            "`dropout` again for the backward pass, which would then use another mask",
+            hint="draw a seed outside the compiled code, and pass that tensor to `seed=`",
+        )
     # Drawn in the graph, so that the operator is pure, and may be merged, moved or repeated.
     seeds = [torch.randint(_MAX_SEED, (), device=device) for _ in range(traced.layout.seeds)]
-    outputs = forward(key_for(signature, traced.layout), tensors + seeds, integers, floats, extents)
+    try:
+        outputs = forward(key_for(signature, traced), tensors + seeds, integers, floats, extents)
+    except (RuntimeError, AssertionError, TypeError):
+        _refuse_subclasses(FUNCTIONS[handle], args, kwargs)
+        raise
     results = [outputs[position] for position in traced.layout.results]
     remember_nesting(traced.bound.rebuild, len(results))
     return tuple(results)
+
+
+def _refuse_subclasses(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Some that wrap other tensors pass any operator on. Others, like DTensor, fail on this one."""
+    names = parameter_names(function.function, len(args))
+    for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
+        for leaf in tree_leaves(argument):
+            if is_wrapper(type(leaf)) and not isinstance(leaf, FakeTensor | FunctionalTensor):
+                TORCH.check_data(leaf, f"`{name}`")
+
+
+def _memory_budget() -> float:
+    """That of `region_activation_memory_budget`, or else the global one."""
+    annotations = torch.fx.traceback.get_current_meta().get("custom", {})
+    usual = functorch_config.activation_memory_budget
+    return float(annotations.get("_region_activation_memory_budget", usual))
 
 
 def _thawed(tree: Any) -> Any:
@@ -131,22 +172,36 @@ def _mismatch(key: str) -> FusionError:
 def forward(
     key: str, tensors: list[Tensor], integers: list[int], floats: list[float], extents: list[int]
 ) -> list[Tensor]:
-    """The function's results, and what its backward pass needs. `extents` are their shapes."""
-    arguments = tensors[: len(tensors) - look_up(key)[1].seeds]
+    """The function's results, and what its backward pass needs. `extents` are their shapes.
+
+    When training, the last is a ticket: a byte by whose storage the backward pass finds this call.
+    """
+    signature, layout = look_up(key)
+    arguments = tensors[: len(tensors) - layout.seeds]
     traced = _retrace(key, _sizes_of(arguments), integers, floats)
     if traced.extents != extents:
         raise _mismatch(key)
     operands = list(traced.bound.operands)
     for position, slot in traced.slots.items():
         operands[position] = tensors[slot]
-    return traced.runner(operands, like=None if traced.slots else tensors[0])
+    outputs = traced.runner(operands, like=None if traced.slots else tensors[0])
+    if signature.wanted:
+        outputs.append(_ticket(tensors))
+        _FORWARD_CALLS[outputs[-1].untyped_storage()] = traced, traced.captured_versions()
+    return outputs
+
+
+def _ticket(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.zeros(1, dtype=torch.uint8, device=_device_of(tensors))
 
 
 @forward.register_fake
 def _forward_shapes(
     key: str, tensors: list[Tensor], integers: list[int], floats: list[float], extents: list[int]
 ) -> list[Tensor]:
-    return _empty(look_up(key)[1].outputs, extents, _device_of(tensors))
+    signature, layout = look_up(key)
+    outputs = _empty(layout.outputs, extents, _device_of(tensors))
+    return [*outputs, _ticket(tensors)] if signature.wanted else outputs
 
 
 def _empty(types: Sequence[TensorType], extents: list[int], device: torch.device) -> list[Tensor]:
@@ -167,7 +222,15 @@ def backward(
 ) -> list[Tensor]:
     """A gradient for each wanted argument, from one for each result. `sizes` are the arguments'."""
     signature, _ = look_up(key)
-    traced = _retrace(key, sizes, integers, floats)
+    # The ticket is another only if hooks have moved the saved tensors off the device and back.
+    traced, versions = _FORWARD_CALLS.get(saved[-1].untyped_storage(), (None, None))
+    if traced is None:
+        traced = _retrace(key, sizes, integers, floats)
+    elif traced.captured_versions() != versions:
+        raise FusionError(
+            f"a tensor that {key.partition('#')[0]} captures, and needs for its gradient, "
+            "has been changed in place since the forward pass"
+        )
     remaining = iter(saved)
     values = [
         next(remaining) if traced.is_passed(position) else traced.bound.operands[position]
@@ -210,7 +273,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     signature, layout = look_up(key)
     ctx.function = FUNCTIONS[signature.handle]  # It must outlive the call.
     values = [*tensors, *output]
-    ctx.save_for_backward(*[values[position] for position in layout.saved])
+    ctx.save_for_backward(*[values[position] for position in layout.saved], output[-1])
     ctx.mark_non_differentiable(
         *[x for i, x in enumerate(output) if i not in layout.differentiable]
     )

@@ -26,7 +26,7 @@ def check_operands(operands: Sequence[Any], inputs: Sequence[Val]) -> None:
         if isinstance(operand, TensorSpec):
             raise _no_data()
         if library := library_of(operand):
-            library.check_data(operand)
+            library.check_data(operand, name_of(value))
             _check_like(tuple(operand.shape), library.dtype(operand), value, name_of(value))
 
 
@@ -52,7 +52,7 @@ def check_out(out: Sequence[Array], outputs: Sequence[Val], place: str) -> None:
         if library.place(array) != place:
             raise FusionError(f"`out` is on {library.place(array)} but the inputs are on {place}")
         library.check_writable(array)
-        library.check_data(array)
+        library.check_data(array, "`out`")
 
 
 def check_host_out(out: Sequence[NDArray[Any]]) -> None:

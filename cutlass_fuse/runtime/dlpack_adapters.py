@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -62,9 +63,12 @@ class _CuPySite(_DLPackSite):
 
     def workspace(self, nbytes: int) -> tuple[Array, int]:
         array, address = super().workspace(nbytes)
-        if self._gpu.is_capturing(self._stream):
+        if self.is_capturing():
             self._captured_workspaces.append(array)
         return array, address
+
+    def is_capturing(self) -> bool:
+        return self._gpu.is_capturing(self._stream)
 
     def close(self) -> None:
         self._scope.close()
@@ -83,6 +87,15 @@ class CuPy(GpuLibrary):
 
     def site(self, ordinal: int) -> Site:
         return _CuPySite(ordinal)
+
+    def draw_seeds(self, count: int, like: Array) -> Sequence[Array | int]:
+        with closing(_CuPySite(like.__dlpack_device__()[1])) as site:
+            if site.is_capturing():
+                raise FusionError(
+                    "a captured graph would repeat the mask of this `dropout` on every replay",
+                    hint="give it `seed=` as an array on the GPU, and change that between replays",
+                )
+        return super().draw_seeds(count, like)
 
     def full(self, scalar: NDArray[Any], like: Array) -> Array:
         with like.device:

@@ -71,7 +71,7 @@ class Library(ABC):
     def dtype(self, array: Array) -> DType:
         return as_dtype(array.dtype.name)
 
-    def check_data(self, array: Array) -> None:  # noqa: B027
+    def check_data(self, array: Array, name: str) -> None:  # noqa: B027
         """Refuse an array that has a layout but nothing to run on."""
 
     def check_writable(self, array: Array) -> None:  # noqa: B027

@@ -123,14 +123,14 @@ class Torch(GpuLibrary):
     def dtype(self, array: Array) -> DType:
         return as_dtype(array.dtype)
 
-    def check_data(self, array: Array) -> None:
+    def check_data(self, array: Array, name: str) -> None:
         if is_wrapper(type(array)):
             raise FusionError(
-                f"a {type(array).__name__} holds no data of its own",
+                f"{name} is a {type(array).__name__}, which holds no data of its own",
                 hint="pass the plain tensor inside it, such as a DTensor's `.to_local()`",
             )
         if array.numel() and not array.is_meta and not array.untyped_storage().nbytes():
-            raise FusionError("a tensor's storage has been freed")
+            raise FusionError(f"the storage of {name} has been freed")
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return to_numpy(array)

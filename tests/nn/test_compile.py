@@ -1,6 +1,8 @@
 """torch.compile, and the operators that fused functions become in its graphs."""
 
 import copy
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -198,3 +200,73 @@ def test_a_compiled_graph_runs_the_kernels(backend, device):
         found, results_and_gradients(function, [x.cpu().double() for x in args]), BF16_SLACK
     )
     assert not device.raw.emulated or len(device.launches) >= 3
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+@pytest.mark.parametrize("by_region", [False, True])
+def test_a_memory_budget_cannot_draw_a_second_mask(budget, by_region):
+    drop = cf.fuse(lambda x, seed: cf.dropout(x, seed=seed))
+
+    @torch.compile(backend="aot_eager_decomp_partition", fullgraph=True)
+    def step(x, seed):
+        if by_region:
+            with torch.autograd.graph.region_activation_memory_budget(budget):
+                return drop(x * 2, seed).sin()
+        return drop(x * 2, seed).sin()
+
+    torch.compiler.reset()
+    x = torch.ones(200, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=1.0 if by_region else budget):
+        with pytest.raises(Exception, match="another mask"):
+            step(x, None)
+        y = step(x, torch.tensor(7))
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0] == 0, y == 0) and (y == 0).any()
+
+
+@pytest.mark.parametrize("name", ["aot_eager", "inductor"])
+def test_backward_sees_the_outside_as_its_own_forward_did(name):
+    factor, table = 2.0, torch.ones(4)
+    fused = cf.fuse(lambda x: (x * factor).sin() * table)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: fused(x), backend=name, fullgraph=True)
+    x = torch.zeros(4, requires_grad=True)
+    first = compiled(x)
+    factor, table = 3.0, torch.full((4,), 5.0)
+    second, third = compiled(x), compiled(x)
+    slopes = [torch.autograd.grad(y.sum(), x)[0][0] for y in (first, second)]
+    assert slopes == [2, 15]
+    table += 1
+    with pytest.raises(cf.FusionError, match="changed in place"):
+        third.sum().backward()
+
+
+EXPORTING = """
+import sys, torch, cutlass_fuse as cf
+
+fused = cf.fuse(lambda x: x * FACTOR)
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return fused(x)
+
+path, FACTOR = sys.argv[1], float(sys.argv[2])
+program = torch.export.export(Model(), (torch.ones(2),))
+if FACTOR == 2:
+    torch.export.save(program, path)
+print(torch.export.load(path).module()(torch.ones(2)).tolist())
+"""
+
+
+def test_a_saved_graph_never_loads_as_another_function(tmp_path):
+    def run(factor):
+        command = [sys.executable, "-c", EXPORTING, tmp_path / "model.pt2", factor]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert run("2").stdout == "[2.0, 2.0]\n"
+    assert "is not in this process" in run("3").stderr
+
+
+def test_a_subclass_that_passes_operators_on_runs():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    x = randn(5)
+    assert matches(cf.fuse(torch.sin)(AsyncCollectiveTensor(x)), x.sin())

@@ -7,6 +7,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -45,6 +46,20 @@ def trained(model, x, target):
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
 
 
+def refuses_a_dtensor():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    x, mesh = torch.ones(4, 4), dist.device_mesh.init_device_mesh("cpu", (2,))
+    shards = distribute_tensor(x, mesh, [Shard(0)])
+    for call in (
+        lambda: cf.fuse(lambda x, weight: x @ weight.T)(x, shards),
+        lambda: cf.fuse(lambda x, weight: x @ weight[0].T)(x, weight=(shards,)),
+        lambda: (lambda weight: cf.fuse(lambda x: x @ weight.T))(shards)(x),
+    ):
+        with pytest.raises(cf.FusionError, match="`weight` is a DTensor"):
+            call()
+
+
 def worker(rank, rendezvous):
     dist.init_process_group("gloo", rendezvous, timedelta(seconds=300), 2, rank)
     torch.manual_seed(0)
@@ -54,6 +69,7 @@ def worker(rank, rendezvous):
         found = trained(wrap(copy.deepcopy(model)), x[rank::2], target[rank::2])
         torch.testing.assert_close(found, expected)
         print(wrap.__name__)
+    refuses_a_dtensor()
     dist.destroy_process_group()
 
 

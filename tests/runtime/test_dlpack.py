@@ -78,6 +78,28 @@ def test_a_graph_captured_under_cupy_keeps_its_workspace(gpus, cupy_array):
     assert matches(results[0].host, exact(x) @ exact(w).T + exact(R))
 
 
+def test_a_graph_captured_under_cupy_needs_its_dropout_seeded(gpus, cupy_array):
+    x, seed = cupy_array(np.ones(256, np.float32)), cupy_array(np.array([1]))
+    drop = cf.fuse(lambda x, seed: cf.dropout(x, seed=seed))
+    assert not np.array_equal(drop(x, None).host, drop(x, None).host)
+    device, results, masks = driver.gpu(0), [], []
+
+    def captured():
+        with pytest.raises(cf.FusionError, match="seed="):
+            drop(x, None)
+        results.append(drop(x, seed))
+
+    with (
+        device.stream() as stream,
+        gpus.on_stream(stream),
+        device.capture(stream, captured) as graph,
+    ):
+        for seed.host[0] in (2, 3):
+            device.replay(graph, stream)
+            masks.append(results[0].host.copy())
+    assert not np.array_equal(*masks)
+
+
 def test_jax_is_ordered_with_the_kernels_both_ways(gpus):
     function = cf.fuse(lambda x: (x * 2, x.argmax(-1)))
     with driver.gpu(0).stream() as own, fake_jax(gpus, own) as jax_array:
