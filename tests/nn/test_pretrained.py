@@ -5,11 +5,13 @@ from functools import cache
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 import cutlass_fuse as cf
 from support.gradients import one_config, widened
 from support.reference import matches
+from support.training import errors
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -89,3 +91,41 @@ def test_fine_tuning_tracks_the_unfused_loss():
             curves[-1].append(loss.item())
     assert curves[1] == pytest.approx(curves[0], rel=1e-3)
     assert curves[1][-1] < 0.9 * curves[1][0]
+
+
+@cache
+@torch.no_grad()
+def own_text(name, length=64):
+    """The last hidden states on text that the model wrote, its head, and the tokens that follow."""
+    model, prompt = pretrained(name)
+    settings = {"min_new_tokens": length, "max_new_tokens": length, "do_sample": False}
+    text = model.generate(**prompt, **settings)
+    hidden = model.base_model(text).last_hidden_state[0, -length - 1 : -1]
+    return hidden, model.get_output_embeddings().weight.detach(), text[0, -length:]
+
+
+LOSSES = {
+    "autocast": lambda h, w, t: F.cross_entropy(h @ w.T / 0.7, t),
+    "widened": lambda h, w, t: F.cross_entropy((h @ w.T).to(torch.float32) / 0.7, t),
+    "narrow": lambda h, w, t: F.cross_entropy(h @ w.T / 0.7, t),
+}
+
+
+@pytest.mark.parametrize("classes", [1024, pytest.param(None, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("form", LOSSES)
+@pytest.mark.parametrize("name", [GPT2, LLAMA])
+def test_a_loss_with_a_temperature_on_the_models_own_text(device, name, form, classes):
+    """A smaller vocabulary keeps the tokens that are likeliest anywhere in the text."""
+    hidden, head, tokens = own_text(name)
+    if classes:
+        likelihood = (hidden @ head.T).log_softmax(-1).amax(0).index_fill(0, tokens, 1)
+        kept = likelihood.topk(classes).indices.sort().values
+        head, tokens = head[kept], torch.searchsorted(kept, tokens)
+    dtype = torch.float32 if form == "autocast" else torch.bfloat16
+    args = [*map(device.tensor, (hidden.to(dtype), head.to(dtype), tokens))]
+    plain = LOSSES[form]
+    with one_config():
+        found = errors(cf.fuse(plain), plain, args, form == "autocast", LOSSES["narrow"])
+    print(f"errors of the gradients, fused and eager: {found}")
+    assert all(ours <= eager for ours, eager in found), found
+    assert not device.raw.emulated or sum(hasattr(k, "config") for k in device.launches) == 3
