@@ -119,6 +119,10 @@ template <class T> using Held = typename Holder<T>::Type;
 
 // The nearest value that the narrow float T has.
 template <class T> CUTFUSE_INLINE float round_to(float x) { return T::unpack(T::pack(0.f, x), 1); }
+// A bf16 above a zero is that float already.
+template <> CUTFUSE_INLINE float round_to<bf16>(float x) {
+  return __uint_as_float(bf16::pack(0.f, x));
+}
 
 template <class To, class From> CUTFUSE_INLINE To same_bits(From const& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -9,7 +9,7 @@ from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.problem import EpilogueCost
 from cutlass_fuse.ir import nodes, ops, program
 from cutlass_fuse.ir.index import Index, Role, Variable
-from cutlass_fuse.ir.nodes import Expr, Val, exprs_for
+from cutlass_fuse.ir.nodes import Expr, Val, exprs_for, under_views
 from cutlass_fuse.ir.simplify import SimplifyingIrBuilder
 from cutlass_fuse.planner.cells import CELL, Share
 from cutlass_fuse.planner.lowering import Held, Lowering
@@ -40,10 +40,12 @@ class Draft:
                 held[section][value, place] = origin
         self._lowerings = [Lowering(memory, builder, each) for each in held]
         self._sections = _sections(region)
+        computed = (value for value in region.pieces if value is under_views(value))
+        used = {under_views(operand) for value in computed for operand in value.operands}
         for value in written:
             for home in memory.pending[value]:
                 for section, place in region.pieces[value]:
-                    store = self._lowerings[section].store(value, place, home)
+                    store = self._lowerings[section].store(value, place, home, value in used)
                     _add_store(self._sections[section], store)
         self._maxima = _maxima_of_sumexps(region.reductions)
         self._reductions = {

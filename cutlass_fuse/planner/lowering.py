@@ -65,9 +65,10 @@ class Lowering:
         assert result is not None
         return result
 
-    def store(self, value: Val, place: Place, home: Home) -> program.Store:
+    def store(self, value: Val, place: Place, home: Home, is_used: bool = False) -> program.Store:
+        """If the value `is_used` by more code, storing it rounded frees the unrounded register."""
         scalar = self.scalar(value, place)
-        if isinstance(scalar.definition, nodes.CastOp):
+        if isinstance(scalar.definition, nodes.CastOp) and not is_used:
             # The store rounds anyway, and does it two elements at a time.
             (source,) = scalar.operands
             if scalar.dtype is home.buffer.dtype and source.dtype.compute is scalar.dtype.compute:
