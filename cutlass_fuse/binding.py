@@ -1,25 +1,27 @@
 """From a call's arguments to a runner and its operands, tracing only when it must."""
 
-import weakref
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cutlass_fuse import frontend
 from cutlass_fuse.dtypes import DType
-from cutlass_fuse.errors import FusionError
+from cutlass_fuse.errors import FusionError, Location
 from cutlass_fuse.frontend import Argument, Seed, Trace, TraceOptions
+from cutlass_fuse.frontend.locations import caller
 from cutlass_fuse.frontend.trees import leaves
 from cutlass_fuse.planner import Options
 from cutlass_fuse.runtime import Device, Runner
 from cutlass_fuse.runtime.bounded import store
 from cutlass_fuse.runtime.library import Array, describe, library_of
 from cutlass_fuse.runtime.placement import find_placement
-from cutlass_fuse.signature import is_keyed_by_identity, key_of
+from cutlass_fuse.signature import key_by_type, key_of
 from cutlass_fuse.specs import TensorSpec
 
 MAX_SIGNATURES = 8192  # of one function; a server may see every M up to a few thousand
 MAX_VARIANTS = 32  # of one signature: values of specialised ints, or of globals
+MANY_TRACES = 8  # of one signature, for changes of outside values, before a warning
 MAX_ARRAYS = 64  # of one function: sequences of item signatures
 
 Arguments = tuple[Any, ...]
@@ -66,10 +68,14 @@ class _Entry:
 
 @dataclass(slots=True)
 class _Variants:
-    """The traces of one signature, and what keeps the identities in its key meaningful."""
+    """The traces of one signature, the latest first."""
 
     entries: list[_Entry]
-    anchors: list[object]
+    changes: int = 0  # how often an outside value has called for another
+
+    def add(self, entry: _Entry) -> None:
+        # A new list, since another thread may be reading the old one.
+        self.entries = [entry, *self.entries[: MAX_VARIANTS - 1]]
 
 
 class Binder:
@@ -87,6 +93,9 @@ class Binder:
         self._options = options
         self._tuned = tuned
         self._signatures: dict[Hashable, _Variants] = {}
+        # The same traces by the classes of the arguments, for objects that are new on each call.
+        self._by_type: dict[Hashable, _Variants] = {}
+        self._has_warned = False
         self._arrays: dict[tuple[_Entry, ...], Runner] = {}
 
     def bind(self, args: Arguments, kwargs: Keywords, autocast: Hashable = None) -> Bound:
@@ -134,41 +143,67 @@ class Binder:
                 describe(value)
             raise
         variants = self._signatures.get(key)
-        if variants is None:
-            variants = _Variants([], self._anchor(key, leaves((args, kwargs))))
-        for entry in variants.entries:
-            operands = entry.trace.bind(args, kwargs)
+        if variants is not None:
+            for entry in variants.entries:
+                operands = entry.trace.bind(args, kwargs)
+                if operands is not None:
+                    return entry, operands
+        return self._add(key, variants or _Variants([]), args, kwargs, autocast)
+
+    def _add(
+        self, key: Hashable, own: _Variants, args: Arguments, kwargs: Keywords, autocast: Hashable
+    ) -> tuple[_Entry, list[Any]]:
+        """Gives a signature a trace that was made for other objects, or else a new one."""
+        by_type = (key_by_type(args), tuple(kwargs), key_by_type(kwargs.values()), autocast)
+        alike = self._by_type.get(by_type) or _Variants([])
+        for entry in alike.entries:
+            operands = None if entry in own.entries else entry.trace.bind(args, kwargs)
             if operands is not None:
-                return entry, operands
-        entry, operands = self._trace(args, kwargs, autocast)
-        # A new list, since another thread may be reading the old one.
-        variants.entries = [entry, *variants.entries[: MAX_VARIANTS - 1]]
-        store(self._signatures, key, variants, MAX_SIGNATURES)
+                break
+        else:
+            self._count_change(own, args, kwargs)
+            entry, operands = self._trace(args, kwargs, autocast)
+            alike.add(entry)
+            store(self._by_type, by_type, alike, MAX_SIGNATURES)
+        own.add(entry)
+        store(self._signatures, key, own, MAX_SIGNATURES)
         return entry, operands
 
-    def _trace(self, args: Arguments, kwargs: Keywords, autocast: Any) -> tuple[_Entry, list[Any]]:
-        options = self._trace_options
-        if autocast:
-            placement = find_placement(list(leaves((args, kwargs))))
-            if placement.library.name == "torch":
-                dtype = dict(autocast).get(placement.example.device.type)
-                options = replace(options, autocast=dtype)
-        trace = frontend.trace(self._function, args, kwargs, options=options, describe=describe)
-        seeds = [slot for slot, source in enumerate(trace.sources) if isinstance(source, Seed)]
-        needs_like = not any(isinstance(source, Argument) for source in trace.sources)
-        runner = Runner(trace.fusion, self._options, self._tuned)
-        return _Entry(trace, runner, seeds, needs_like), trace.take_operands()
+    def _count_change(self, variants: _Variants, args: Arguments, kwargs: Keywords) -> None:
+        if self._has_warned or not variants.entries:
+            return
+        cause = variants.entries[0].trace.guards.changed(args, kwargs)
+        variants.changes += cause is not None
+        if variants.changes >= MANY_TRACES:
+            self._has_warned = True
+            name = getattr(self._function, "__qualname__", type(self._function).__name__)
+            message = (
+                f"`{name}` keeps compiling, because `{cause}` keeps changing; "
+                "pass a number that changes as an argument, or keep it in a tensor"
+            )
+            where = caller() or Location("<unknown>", 0)
+            warnings.warn_explicit(message, UserWarning, where.filename, where.line)
 
-    def _anchor(self, key: Hashable, values: Any) -> list[object]:
-        """A module passed as `self` takes its traces with it, rather than being kept by them."""
-        signatures = self._signatures
-        anchors: list[object] = []
-        for value in filter(is_keyed_by_identity, values):
-            try:
-                anchors.append(weakref.ref(value, lambda _: signatures.pop(key, None)))
-            except TypeError:
-                anchors.append(value)
-        return anchors
+    def _trace(self, args: Arguments, kwargs: Keywords, autocast: Any) -> tuple[_Entry, list[Any]]:
+        options = self._options_for(list(leaves((args, kwargs))), autocast)
+        trace = frontend.trace(self._function, args, kwargs, options=options, describe=describe)
+        operands = trace.take_operands()
+        needs_like = not any(isinstance(source, Argument) for source in trace.sources)
+        if needs_like and options.autocast is None:  # Its tensors are inside objects.
+            options = self._options_for(operands, autocast)
+            if options.autocast is not None:
+                trace = frontend.trace(self._function, args, kwargs, options, describe)
+                operands = trace.take_operands()
+        seeds = [slot for slot, source in enumerate(trace.sources) if isinstance(source, Seed)]
+        runner = Runner(trace.fusion, self._options, self._tuned)
+        return _Entry(trace, runner, seeds, needs_like), operands
+
+    def _options_for(self, values: list[Any], autocast: Any) -> TraceOptions:
+        placement = find_placement(values) if autocast else None
+        if placement is None or placement.library.name != "torch":
+            return self._trace_options
+        dtype = dict(autocast).get(placement.example.device.type)
+        return replace(self._trace_options, autocast=dtype)
 
 
 def split_items(args: Arguments, kwargs: Keywords) -> list[tuple[Arguments, Keywords]] | None:

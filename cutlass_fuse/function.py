@@ -17,7 +17,8 @@ from typing import Any, overload
 
 from cutlass_fuse import frontend
 from cutlass_fuse.binding import Binder, Bound
-from cutlass_fuse.errors import FusionError, Location
+from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend.locations import caller
 from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.problem import GemmUniversalMode
 from cutlass_fuse.ir.nodes import Fusion
@@ -44,7 +45,6 @@ class FusedFunction:
         self.function: Callable[..., Any] = function
         self.options = options
         self.trace_options = trace_options
-        self.__fused__ = (function, trace_options)
         self._name: str = getattr(function, "__qualname__", type(function).__name__)
         self.handle = f"{self._name}#{next(_SERIAL_NUMBERS)}"
         FUNCTIONS[self.handle] = self
@@ -83,7 +83,7 @@ class FusedFunction:
         except NotPlainError:
             return self._through_torch(args, kwargs, out)
         except FusionError as error:
-            error.location = error.location or _caller()
+            error.location = error.location or caller()
             raise
 
     def _through_torch(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
@@ -92,7 +92,19 @@ class FusedFunction:
         return dispatch.call(self, args, kwargs, out)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-        """The runner and operands of a call. Arguments may be `TensorSpec`s."""
+        """As `bind_specs`, for a torch graph, whose specs stand for tensors of any kind."""
+        bound = self.bind_specs(args, kwargs)
+        if bound.trace.assumption is not None:
+            question, location = bound.trace.assumption
+            raise FusionError(
+                f"{question} of an argument is not known under `torch.compile` or a dispatch mode",
+                "ask outside the fused function, and pass the answer as an argument",
+                location,
+            )
+        return bound
+
+    def bind_specs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        """The runner and operands of a call. A `TensorSpec` is taken for a plain tensor."""
         autocast = _torch_adapter().autocast_state() if sys.modules.get("torch") else None
         try:
             return self._binder.bind(args, kwargs, autocast)
@@ -103,7 +115,7 @@ class FusedFunction:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Bound, list[Any] | None]:
         out = None if self._owns_out else kwargs.pop("out", None)
-        bound = self.bind(args, kwargs)
+        bound = self.bind_specs(args, kwargs)
         return bound, None if out is None else bound.flatten(out)
 
     def fusion(self, /, *args: Any, **kwargs: Any) -> Fusion:
@@ -173,7 +185,7 @@ class FusedFunction:
         with _located():
             given, out = self._bind_with_out(args, kwargs)
             return precompile(
-                given, out, lambda resize: self.bind(resize(args), resize(kwargs)), m, arch
+                given, out, lambda resize: self.bind_specs(resize(args), resize(kwargs)), m, arch
             )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -223,10 +235,6 @@ class FusedMethod:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return MethodType(self.__func__.function, self.__self__)
-
-    @property
-    def __fused__(self) -> tuple[Callable[..., Any], frontend.TraceOptions]:
-        return self.__wrapped__, self.__func__.trace_options
 
     def with_config(self, config: TileConfig | str) -> FusedMethod:
         return FusedMethod(self.__func__.with_config(config), self.__self__)
@@ -328,16 +336,5 @@ def _located() -> Iterator[None]:
     try:
         yield
     except FusionError as error:
-        error.location = error.location or _caller()
+        error.location = error.location or caller()
         raise
-
-
-def _caller() -> Location | None:
-    """The innermost line of the user's code."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("cutlass_fuse", "contextlib", "torch"):
-            return Location(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return None

@@ -1,5 +1,6 @@
 """What a trace depends on in a call's arguments, as a key that is quick to make."""
 
+import enum
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from cutlass_fuse.frontend.constants import is_keyed_by_value
+from cutlass_fuse.frontend.trees import map_leaves
 from cutlass_fuse.runtime.library import library_of
 from cutlass_fuse.specs import TensorSpec
 
@@ -29,9 +32,13 @@ def key_of(values: Iterable[Any]) -> tuple[object, ...]:
         return tuple([_READERS[type(value)](value) for value in values])
 
 
-def is_keyed_by_identity(value: object) -> bool:
-    """If so, the key is good only while the object lives."""
-    return _READERS.get(type(value)) is id
+def key_by_type(values: Iterable[Any]) -> tuple[object, ...]:
+    """As `key_of`, but the same for all objects of a class."""
+    return key_of(map_leaves(_type_of_object, tuple(values)))
+
+
+def _type_of_object(value: object) -> object:
+    return type(value) if _READERS.get(type(value)) in _HINTS else value
 
 
 def _reader_for(value: object) -> _Reader:
@@ -43,26 +50,26 @@ def _reader_for(value: object) -> _Reader:
         return attrgetter("shape", "dtype", "device")
     if isinstance(value, TensorSpec):
         return attrgetter("shape", "dtype")
-    # Reading `x.device` or `self.method` makes a new object each time.
-    is_made_anew = isinstance(value, getattr(sys.modules.get("torch"), "device", ()))
-    is_made_anew |= isinstance(value, MethodType)
-    if is_made_anew or isinstance(value, bool | np.bool_ | str | bytes | range | np.dtype | None):
+    if is_keyed_by_value(value):
         return lambda constant: (type(constant), constant)
-    if isinstance(value, set | frozenset):
-        return frozenset
-    if isinstance(value, slice):
-        return repr
-    if isinstance(value, int | float | np.number):
+    if isinstance(value, int | float | np.number) and not isinstance(value, enum.Enum):
         return type
-    if isinstance(value, tuple) or type(value) is list:
+    if issubclass(type(value), tuple) or type(value) is list:
         return lambda members: (type(members), key_of(members))
     if type(value) in (dict, OrderedDict):
         return lambda members: (type(members), tuple(members), key_of(members.values()))
-    return id
+    return _method_id if type(value) is MethodType else repr if type(value) is slice else id
+
+
+def _method_id(method: Any) -> object:
+    """Each read of `self.method` makes a new object."""
+    return id(method.__self__), id(method.__func__)
 
 
 def _refuse(value: object) -> object:
     raise NotPlainError
 
 
+# Guards check these arguments. Their part of the key only tells which traces to try first.
+_HINTS = (id, _method_id, repr)
 _READERS: dict[type, _Reader] = {}

@@ -4,7 +4,7 @@ The function is generated, and not interpreted from a list, because it runs on e
 """
 
 import functools
-import weakref
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
@@ -47,48 +47,90 @@ class Binder:
     def __init__(self) -> None:
         self._objects: dict[str, object] = {}
         self._names: dict[int, str] = {}
-        self._weak: dict[int, tuple[object, weakref.ref[Any]]] = {}
         self._variables: dict[str, str] = {}
-        self._statements: dict[str, None] = {}
+        self._statements: dict[str, str | None] = {}  # to the name of what each one guards
 
     def refer(self, value: object) -> str:
-        """The name under which statements see `value`."""
-        if id(value) in self._weak:
-            found = self.let(f"{self.refer(self._weak[id(value)][1])}()")
-            self.require(f"{found} is not None")
-            return found
-        name = self._names.setdefault(id(value), f"c{len(self._names)}")
-        self._objects[name] = value
+        """The name under which statements see `value`, which the trace then keeps alive."""
+        name = self._names.get(id(value))
+        if name is None:
+            name = self._names[id(value)] = f"c{len(self._names)}"
+            self._objects[name] = value
         return name
 
-    def hold_weakly(self, value: object) -> None:
-        """Lets `value` die, if Python allows that. The trace is stale from then on."""
-        if id(value) not in self._weak and type(value).__weakrefoffset__:
-            self._weak[id(value)] = value, weakref.ref(value)
-
-    def holds_weakly(self, value: object) -> bool:
-        return id(value) in self._weak
+    def is_constant(self, code: str) -> bool:
+        """Whether `code` is a name from `refer`."""
+        return code in self._objects
 
     def let(self, expression: str) -> str:
         """The name of a variable that holds `expression`, evaluated on each call."""
-        name = self._variables.setdefault(expression, f"v{len(self._variables)}")
-        self._statements[f"{name} = {expression}"] = None
+        if expression.isidentifier():
+            return expression
+        if expression not in self._variables:
+            self._variables[expression] = f"v{len(self._variables)}"
+            self._statements[f"{self._variables[expression]} = {expression}"] = None
+        return self._variables[expression]
+
+    def require(self, condition: str, about: str | None = None) -> None:
+        """`about` names the outside value that is guarded, for `Guards.changed`."""
+        self._statements.setdefault(f"if not ({condition}): return None", about)
+
+    def require_type(self, expression: str, kind: type, about: str | None = None) -> str:
+        """As `let`, with a guard on the type in the same statement."""
+        self.require(f"type({self._assigning(expression)}) is {self.refer(kind)}", about)
+        return self.let(expression)
+
+    def require_same(self, expression: str, value: object, about: str | None = None) -> None:
+        """Requires the same value and type. Printing tells 0.0 from -0.0, and 1 from 1.0."""
+        is_same = f"({self._assigning(expression)}) is {self.refer(value)}"
+        printed = self.refer(sys.intern(repr(value)))
+        self.require(f"{is_same} or repr({self.let(expression)}) == {printed}", about)
+
+    def require_raises(self, expression: str, kind: type, about: str) -> None:
+        self.require(f"{self.refer(_raised_by)}(lambda: {expression}) is {self.refer(kind)}", about)
+
+    def _assigning(self, expression: str) -> str:
+        """The variable for `expression`, or the first time an assignment to it."""
+        if expression.isidentifier() or expression in self._variables:
+            return self.let(expression)
+        self._variables[expression] = f"v{len(self._variables)}"
+        return f"{self._variables[expression]} := {expression}"
+
+    def finish(self, operands: Sequence[str]) -> "Guards":
+        return Guards(self._statements, operands, self._objects)
+
+
+class Guards:
+    """The statements of a finished trace."""
+
+    def __init__(
+        self, statements: dict[str, str | None], operands: Sequence[str], objects: dict[str, object]
+    ) -> None:
+        self.statements = statements
+        self._objects = objects
+        self.bind: Bind = self._function([*statements, f"return [{', '.join(operands)}]"])
+
+    def changed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """The name of the outside value that fails this call, or None if it is no such value."""
+        naming = [
+            statement.removesuffix("None") + repr(about) if about else statement
+            for statement, about in self.statements.items()
+        ]
+        name: str | None = self._function([*naming, "return None"])(args, kwargs)
         return name
 
-    def require(self, condition: str) -> None:
-        self._statements[f"if not ({condition}): return None"] = None
-
-    def require_same(self, expression: str, value: object) -> None:
-        """Requires the same value and type. Printing tells 0.0 from -0.0, and 1 from 1.0."""
-        found, known = self.let(expression), self.refer(value)
-        self.require(f"{found} is {known} or repr({found}) == {self.refer(repr(value))}")
-
-    def finish(self, operands: Sequence[str]) -> Bind:
-        body = [*self._statements, f"return [{', '.join(operands)}]"]
+    def _function(self, body: list[str]) -> Any:
         namespace: dict[str, Any] = dict(self._objects)
         exec(_compiled("\n        ".join(body)), namespace)
-        bind: Bind = namespace["bind"]
-        return bind
+        return namespace["bind"]
+
+
+def _raised_by(read: Callable[[], object]) -> type | None:
+    try:
+        read()
+    except Exception as error:
+        return type(error)
+    return None
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend import proxies
 from cutlass_fuse.frontend.merging import (
     FLAG,
     RESULT,
@@ -20,10 +21,10 @@ from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir.nodes import Val
 
-Changes = dict[int, tuple[Traced, Val]]
+Written = dict[int, tuple[Traced, Val]]
 
 
-def close_scope() -> Changes:
+def close_scope() -> Written:
     """Ends the innermost scope, undoes what it changed in place, and gives the new values."""
     changes = {}
     for key, (tensor, before) in current().scopes.pop().changed.items():
@@ -34,13 +35,14 @@ def close_scope() -> Changes:
 class _Fork:
     """The scopes of the two sides of a traced condition."""
 
-    def __init__(self, condition: Traced) -> None:
+    def __init__(self, condition: Traced, names: Sequence[str] = ()) -> None:
         self.mask = mask_of(condition)
-        current().open_scope(self.mask)
+        self._names = names
+        current().open_scope(self.mask, names)
 
     def switch(self) -> None:
         self._first = close_scope()
-        current().open_scope(~self.mask)
+        current().open_scope(~self.mask, self._names)
 
     def join(self) -> None:
         second = close_scope()
@@ -56,11 +58,11 @@ class Branch:
 
     def __init__(self, names: Sequence[str], condition: Any) -> None:
         self.traced = isinstance(condition, Traced)
-        self.first = self.traced or bool(condition)
+        self.first = self.traced or proxies.truth(condition)
         self.second = self.traced or not self.first
         if self.traced:
             self._before = read_variables(names)
-            self._fork = _Fork(condition)
+            self._fork = _Fork(condition, names)
 
     def switch(self) -> list[Any]:
         """The values with which the second side starts."""
@@ -99,7 +101,7 @@ class Branch:
 def choose(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
     """`first() if condition else second()`."""
     if not isinstance(condition, Traced):
-        return first() if condition else second()
+        return first() if proxies.truth(condition) else second()
     fork = _Fork(condition)
     a = first()
     fork.switch()
@@ -119,4 +121,4 @@ def either(first: Any, second: Callable[[], Any]) -> Any:
 
 
 def negate(value: Any) -> Any:
-    return ~mask_of(value) if isinstance(value, Traced) else not value
+    return ~mask_of(value) if isinstance(value, Traced) else not proxies.truth(value)

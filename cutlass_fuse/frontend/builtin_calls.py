@@ -1,21 +1,32 @@
 """Python's builtins: their own meaning on Python values, and per element on traced ones."""
 
+import abc
 import builtins
+import copy
 import functools
 import operator
-import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
-import numpy as np
-
 from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend import attributes, native_calls, proxies, questions
 from cutlass_fuse.frontend.branches import both, choose, either
+from cutlass_fuse.frontend.constants import is_constant, is_library_code
+from cutlass_fuse.frontend.identity import identical, identity_of
+from cutlass_fuse.frontend.locations import traced_frame
 from cutlass_fuse.frontend.merging import mask_of
-from cutlass_fuse.frontend.numbers import HostNumber, derive, example_of, is_number
+from cutlass_fuse.frontend.numbers import HostNumber, derive, is_number
 from cutlass_fuse.frontend.promotion import held, weak_dtype
+from cutlass_fuse.frontend.purity import Role
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
+
+_CHECKS_OF_TYPE = {type.__instancecheck__, abc.ABCMeta.__instancecheck__}
+
+
+def _pure(builtin: Any, *args: Any, **kwargs: Any) -> Any:
+    return native_calls.call_native(builtin, Role.PURE, args, kwargs)
 
 
 def _check_not_tensor(name: str, items: Any, method: str) -> None:
@@ -34,12 +45,12 @@ def _extreme(builtin: Any, beats: Any, method: str) -> Callable[..., Any]:
     def extreme(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1:
             _check_not_tensor(builtin.__name__, args[0], method)
-        items = list(args[0] if len(args) == 1 else args)
+        items = list(proxies.proxied(args[0]) if len(args) == 1 else args)
         if not kwargs and any(isinstance(item, Traced) for item in items):
             return functools.reduce(better, items)
         if not kwargs and len(items) > 1 and all(map(is_number, items)):
             return derive(builtin, *items)
-        return builtin(items, **kwargs)
+        return _pure(builtin, items, **kwargs)
 
     return extreme
 
@@ -48,7 +59,7 @@ def _quantifier(name: str, combine: Any, start: bool) -> Callable[..., Any]:
     def quantifier(items: Any) -> Any:
         _check_not_tensor(name, items, name)
         result: Any = start
-        for item in items:
+        for item in proxies.proxied(items):
             result = combine(result, functools.partial(_bool, item))
             if result is (not start):
                 break
@@ -59,91 +70,135 @@ def _quantifier(name: str, combine: Any, start: bool) -> Callable[..., Any]:
 
 def _sum(items: Any, start: Any = 0) -> Any:
     _check_not_tensor("sum", items, "sum")
-    return sum(items, start)
+    return _pure(sum, list(proxies.proxied(items)), start)
 
 
 def _bool(value: Any = False) -> Any:
-    return mask_of(value) if isinstance(value, Traced) else bool(value)
+    return mask_of(value) if isinstance(value, Traced) else proxies.truth(value)
 
 
 def _conversion(kind: type) -> Callable[..., Any]:
     def convert(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], Traced):
             return Traced(held(args[0], weak_dtype(kind.__name__)), weak=True)
-        return (
-            derive(kind, *args) if len(args) == 1 and is_number(args[0]) else kind(*args, **kwargs)
-        )
+        if len(args) == 1 and is_number(args[0]):
+            return derive(kind, *args)
+        return _pure(kind, *args, **kwargs)
 
     return convert
 
 
 def _type(*args: Any) -> Any:
-    if len(args) != 1:
-        return type(*args)
-    if isinstance(args[0], Traced):
-        return sys.modules["torch"].Tensor if current().speaks_torch else np.ndarray
-    return type(example_of(args[0]))
+    return attributes.type_of(*args) if len(args) == 1 else _new_class(type, *args)
+
+
+def _new_class(builder: Any, *args: Any, **kwargs: Any) -> Any:
+    kind = builder(*args, **kwargs)
+    current().changes.note_made(kind)
+    return kind
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    if isinstance(value, Traced | HostNumber):
-        return issubclass(_type(value), kinds)
-    return isinstance(value, kinds)
+    if isinstance(value, Traced):
+        return questions.is_instance(value, kinds)
+    outside, classes = current().outside, kinds if isinstance(kinds, tuple) else (kinds,)
+    real, checks = (
+        outside.real(value),
+        {attributes.find(type(kind), "__instancecheck__") for kind in classes},
+    )
+    if outside.is_opaque(value):  # Its type has a guard, which is enough for the usual checks.
+        is_usual = real.__class__ is type(real) and checks <= _CHECKS_OF_TYPE
+    else:
+        is_usual = not any(isinstance(x, FunctionType) and not is_library_code(x) for x in checks)
+    if not is_usual:
+        return bool(outside.repeat(isinstance, value, kinds))
+    if type(value) in proxies.SIMPLE:
+        return issubclass(attributes.type_of(value), kinds)
+    return isinstance(real, kinds)
 
 
 def _getattr(owner: Any, name: str, *default: Any) -> Any:
+    if default and isinstance(owner, Traced) and not questions.has_attribute(owner, name):
+        return default[0]
     try:
-        return current().outside.attribute(owner, name)
-    except AttributeError:
-        if not default:
+        return attributes.attribute(owner, name)
+    except AttributeError as error:
+        if not default or isinstance(error, FusionError):
             raise
         return default[0]
 
 
 def _hasattr(owner: Any, name: str) -> bool:
+    if isinstance(owner, Traced):
+        return questions.has_attribute(owner, name)
     return _getattr(owner, name, _hasattr) is not _hasattr
 
 
+def _callable(value: Any) -> bool:
+    outside = current().outside
+    return bool(outside.repeat(callable, value)) if outside.is_opaque(value) else callable(value)
+
+
 def _len(value: Any) -> Any:
-    if isinstance(value, Traced):
-        return value.__len__()  # The builtin would make a plain int of the size.
-    watched = isinstance(value, tuple | list | dict) or not current().outside.owns(value)
-    return len(value) if watched else current().outside.repeat(len, value)
+    # The builtin would make a plain int of a tensor's size.
+    return value.__len__() if isinstance(value, Traced) else len(proxies.proxied(value))
 
 
 def _range(*bounds: Any) -> range:
     if any(isinstance(bound, Traced) for bound in bounds):
         raise FusionError("`range` unrolls, so it needs Python ints", hint="use `cf.range`")
-    return range(*bounds)
+    return range(*map(proxies.proxied, bounds))
 
 
-def _setattr(owner: Any, name: str, value: Any) -> None:
-    from cutlass_fuse.frontend.calls import check_changeable
-
-    check_changeable(owner)
-    setattr(owner, name, value)
-
-
-def _print(*values: Any, **kwargs: Any) -> None:
-    print(*map(example_of, values), **kwargs)
+def _super(*args: Any) -> Any:
+    if args:
+        return super(*args)
+    frame = traced_frame()
+    return super(frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
 
 
-_REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "max": _extreme(max, operator.gt, "amax"),
-    "min": _extreme(min, operator.lt, "amin"),
-    "any": _quantifier("any", either, False),
-    "all": _quantifier("all", both, True),
-    "sum": _sum,
-    "bool": _bool,
-    "int": _conversion(int),
-    "float": _conversion(float),
-    "type": _type,
-    "isinstance": _isinstance,
-    "getattr": _getattr,
-    "hasattr": _hasattr,
-    "setattr": _setattr,
-    "len": _len,
-    "range": _range,
-    "print": _print,
+def _vars(*args: Any) -> Any:
+    if args:
+        return attributes.attribute(args[0], "__dict__")
+    return {name: x for name, x in traced_frame().f_locals.items() if not name.startswith("__cf")}
+
+
+def _copying(function: Any) -> Callable[..., Any]:
+    def copied(value: Any, *rest: Any) -> Any:
+        """`dataclasses.asdict` copies each number, and tracing that would take many guards."""
+        if is_constant(value) or isinstance(value, HostNumber):
+            return value
+        return current().functions.prepared(function)(value, *rest)
+
+    return copied
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    max: _extreme(max, operator.gt, "amax"),
+    min: _extreme(min, operator.lt, "amin"),
+    any: _quantifier("any", either, False),
+    all: _quantifier("all", both, True),
+    sum: _sum,
+    bool: _bool,
+    int: _conversion(int),
+    float: _conversion(float),
+    type: _type,
+    builtins.__build_class__: functools.partial(_new_class, builtins.__build_class__),
+    isinstance: _isinstance,
+    getattr: _getattr,
+    hasattr: _hasattr,
+    setattr: lambda *args: attributes.set_attribute(*args),
+    delattr: lambda *args: attributes.delete_attribute(*args),
+    id: identity_of,
+    callable: _callable,
+    len: _len,
+    range: _range,
+    super: _super,
+    vars: _vars,
+    locals: _vars,
+    operator.is_: identical,
+    operator.is_not: lambda *args: not identical(*args),
+    copy.copy: _copying(copy.copy),
+    copy.deepcopy: _copying(copy.deepcopy),
 }
-BUILTINS = {id(getattr(builtins, name)): function for name, function in _REPLACEMENTS.items()}
+BUILTINS = {id(builtin): function for builtin, function in _REPLACEMENTS.items()}

@@ -16,7 +16,7 @@ class Names:
 
     read: frozenset[str]  # globals and closure variables
     appended: frozenset[str]  # the same, where only `.append` follows: a log, which nothing reads
-    attributes: frozenset[str]  # and strings, which `getattr` may take
+    assigned: frozenset[str]  # under `global` or `nonlocal`
 
 
 def _all_code(code: CodeType) -> Iterator[CodeType]:
@@ -30,15 +30,17 @@ def _all_code(code: CodeType) -> Iterator[CodeType]:
 def names_in(code: CodeType) -> Names:
     read: set[str] = set()
     appended: set[str] = set()
-    attributes: set[str] = set()
+    assigned: set[str] = set()
     for inner in _all_code(code):
         for this, following in itertools.pairwise(dis.get_instructions(inner)):
             if this.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF"):
                 is_log = following.opcode in dis.hasname and following.argval == "append"
                 (appended if is_log else read).add(this.argval)
-            elif this.opcode in dis.hasname + dis.hasconst and isinstance(this.argval, str):
-                attributes.add(this.argval)
-    return Names(frozenset(read), frozenset(appended - read), frozenset(attributes))
+            elif this.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
+                this.opname in ("STORE_DEREF", "DELETE_DEREF") and this.argval in code.co_freevars
+            ):
+                assigned.add(this.argval)
+    return Names(frozenset(read), frozenset(appended - read), frozenset(assigned))
 
 
 def fingerprint(code: CodeType) -> list[object]:

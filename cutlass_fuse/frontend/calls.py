@@ -1,34 +1,33 @@
-"""Calls made by traced code: helpers and layers are inlined, and builtins work per element."""
+"""Calls in traced code: what `purity` lists runs, other Python is traced, the rest is refused."""
 
 import dataclasses
 import functools
-import math
+import operator
 import sys
 from collections.abc import Callable, Mapping
-from types import FunctionType, MethodType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
-import numpy as np
-
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend import trees
-from cutlass_fuse.frontend.builtin_calls import BUILTINS
-from cutlass_fuse.frontend.locations import is_library
-from cutlass_fuse.frontend.numbers import concrete, derive, is_number
-from cutlass_fuse.frontend.outside import is_torch_module, is_users_instance
-from cutlass_fuse.frontend.registry import FUNCTIONS, unsupported
+from cutlass_fuse.frontend import attributes, builtin_calls, native_calls, proxies, trees
+from cutlass_fuse.frontend.constants import is_constant, is_python_class
+from cutlass_fuse.frontend.numbers import HostNumber
+from cutlass_fuse.frontend.outside import unbound
+from cutlass_fuse.frontend.purity import Role, name_of, role_of
+from cutlass_fuse.frontend.registry import unsupported
 from cutlass_fuse.frontend.torch_calls import torch_replacement
-from cutlass_fuse.frontend.tracer import TraceOptions, current, tracing
-from cutlass_fuse.frontend.values import Traced
+from cutlass_fuse.frontend.tracer import TraceOptions, current
 
-_CHANGES = {
-    "add", "append", "clear", "discard", "extend", "insert", "pop", "popitem", "remove", "reverse",
-    "setdefault", "sort", "update",
-}  # fmt: skip
-_UNREPEATABLE = ("random", "_random", "numpy.random", "secrets", "time", "uuid")
-# These pass numbers on, or use their operators, and so need none of them specialised.
-_PLUMBING = ("builtins", "itertools", "functools", "_functools", "_operator")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_LAYER_LOOKUPS = {
+    f"torch.nn.modules.container.{kind}.__getitem__" for kind in ("Sequential", "ModuleList")
+}
 _CACHED = type(functools.cache(len))
 
 
@@ -46,122 +45,117 @@ def inline(
         fast_accumulation=outer.fast_accumulation or options.fast_accumulation,
     )
     try:
-        return call(tracer.outside.adopt(function), *args, **kwargs)
+        return call(function, *args, **kwargs)
     finally:
         tracer.options = outer
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    tracer = current()
-    if isinstance(function, functools.partial):
-        bound = function.args, function.keywords
-        if tracer.outside.owns(function):
-            bound = tuple(tracer.outside.attribute(function, name) for name in ("args", "keywords"))
-        return call(function.func, *bound[0], *args, **{**bound[1], **kwargs})
-    if replacement := BUILTINS.get(id(function)) or torch_replacement(function):
+    if function is call:
+        return call(*args, **kwargs)
+    if not proxies.SIMPLE.issuperset(map(type, args)):
+        args = tuple(map(proxies.unwrapped, args))
+    return native_calls.made(_call(proxies.unwrapped(function), args, kwargs))
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    tracer, kind, attribute = current(), type(function), attributes.attribute
+    if kind is MethodType:
+        return _call(function.__func__, (function.__self__, *args), kwargs)
+    if kind is functools.partial:
+        first, keywords = attribute(function, "args"), attribute(function, "keywords")
+        return _call(attribute(function, "func"), (*first, *args), keywords | kwargs)
+    if replacement := builtin_calls.BUILTINS.get(id(function)):
         return replacement(*args, **kwargs)
-    if isinstance(function, FunctionType):
-        module = function.__globals__.get("__name__") or ""
-        if not is_library(module):
-            return tracer.functions.prepared(function)(*args, **kwargs)
-        if module.startswith("cutlass_fuse."):
-            return function(*args, **kwargs)
-    if hasattr(function, "__fused__") and not isinstance(function, FunctionType | MethodType):
-        return inline(function.__fused__[0], args, kwargs, function.__fused__[1])
-    if isinstance(function, MethodType):
-        return _call_method(function, args, kwargs)
-    if isinstance(function, type):
-        return _construct(function, args, kwargs)
-    if callable(function) and is_users_instance(function):
-        return call(function.__call__, *args, **kwargs)
-    return _call_opaque(function, args, kwargs)
+    if replacement := torch_replacement(function):
+        tracer.outside.pin(function)
+        return native_calls.call_native(replacement, Role.OP, args, kwargs)
+    if kind is FunctionType:
+        return _call_function(function, args, kwargs)
+    if method := unbound(function):
+        return _call(method, (function.__self__, *args), kwargs)
+    if kind in (MethodDescriptorType, WrapperDescriptorType):
+        if function is vars(type)["__call__"]:
+            return _construct(args[0], args[1:], kwargs)
+        return native_calls.call_method(function, *args, **kwargs)
+    if kind.__module__ == "cutlass_fuse.function":
+        return _call_fused(function, args, kwargs)
+    if kind is _CACHED:
+        return _call_cached(function, args, kwargs)
+    if kind in (operator.attrgetter, operator.itemgetter, operator.methodcaller):
+        return trees.map_leaves(proxies.unwrapped, function(*map(proxies.proxy, args)))
+    if not callable(function):
+        raise TypeError(f"{attributes.type_of(function).__name__!r} object is not callable")
+    if kind is BuiltinFunctionType and function.__name__ == "__new__":  # as pure as its class
+        allocate = functools.partial(function, args[0])
+        return native_calls.call_native(allocate, role_of(function.__self__), args[1:], kwargs)
+    # An object such as `np.vectorize(f)` is not as pure as its class.
+    role = None if isinstance(kind.__call__, FunctionType) else role_of(function)
+    is_python = is_python_class(function if isinstance(function, type) else kind)
+    if role is None and (is_python or tracer.outside.origin(function)):
+        return _call(attributes.special_method(function, "__call__"), args, kwargs)
+    return native_calls.call_native(function, role, args, kwargs)
 
 
-def _call_method(method: Any, args: Any, kwargs: Any) -> Any:
-    owner, function = method.__self__, method.__func__
-    if is_torch_module(owner) and function is sys.modules["torch"].nn.Module.__call__:
-        return _call_layer(owner, args, kwargs)
-    if is_library(getattr(function, "__module__", None)) and not hasattr(function, "__fused__"):
-        return _call_opaque(method, args, kwargs)
-    return call(function, owner, *args, **kwargs)
+def _call_function(function: FunctionType, args: Any, kwargs: Any) -> Any:
+    name = name_of(function)
+    if name == "torch.nn.modules.module.Module._wrapped_call_impl":
+        return _call_layer(args[0], args[1:], kwargs)
+    if name in _LAYER_LOOKUPS and isinstance(args[1], slice):
+        # Tracing the construction of a new container would take many guards.
+        attributes.attribute(args[0], "_modules")
+        return args[0][args[1]]
+    if name == "torch.autograd.function.Function.apply":
+        raise unsupported("torch.autograd.Function")
+    if name == "torch.utils.checkpoint.checkpoint":  # It only chooses what backward recomputes.
+        own = (function.__kwdefaults__ or {}).keys() | {"preserve_rng_state"}
+        return call(*args, **{key: kwargs[key] for key in kwargs if key not in own})
+    role = None if "__cf__" in function.__globals__ else role_of(function)
+    if role is Role.WRAPS:
+        attributes.attribute(function, "__code__")
+        return _call(attributes.attribute(function, "__wrapped__"), args, kwargs)
+    if role is not None:
+        return native_calls.call_native(function, role, args, kwargs)
+    return current().functions.prepared(function)(*args, **kwargs)
+
+
+def _call_fused(fused: Any, args: Any, kwargs: Any) -> Any:
+    """A `FusedFunction`, or a `FusedMethod`."""
+    read = functools.partial(attributes.attribute, fused)
+    if "__func__" in vars(fused):
+        return _call(read("__func__"), (read("__self__"), *args), kwargs)
+    return inline(read("function"), args, kwargs, read("trace_options"))
 
 
 def _call_layer(layer: Any, args: Any, kwargs: Any) -> Any:
-    tracer = current()
-    if any(getattr(layer, table) for table in _HOOKS):
+    tracer, shared = current(), vars(sys.modules["torch.nn.modules.module"])
+    if any(vars(layer)[table] or shared[f"_global{table}"] for table in _HOOKS):
         raise FusionError(
             f"this `{type(layer).__name__}` has hooks, which a fused kernel cannot run",
-            hint="remove them, or call the layer outside the fused function",
+            hint="remove them, global ones too, or call the layer outside the fused function",
         )
-    tables = " or ".join(tracer.binder.refer(getattr(layer, table)) for table in _HOOKS)
-    tracer.binder.require(f"not ({tables})")
-    return call(tracer.outside.attribute(layer, "forward"), *args, **kwargs)
+    tables = [[tracer.binder.refer(shared[f"_global{table}"]) for table in _HOOKS]]
+    if tracer.outside.is_opaque(layer):
+        tables.append([f"{tracer.outside.fields(layer)}[{table!r}]" for table in _HOOKS])
+    for codes in tables:
+        tracer.binder.require(f"not ({' or '.join(codes)})")
+    return call(attributes.attribute(layer, "forward"), *args, **kwargs)
+
+
+def _call_cached(function: Any, args: Any, kwargs: Any) -> Any:
+    """What `functools.cache` keeps must be real, so stand-ins go past it."""
+    outside = current().outside
+    if outside.is_opaque(function) and all(
+        is_constant(x) or isinstance(x, HostNumber) or outside.is_opaque(x)
+        for x in trees.leaves((args, kwargs))
+    ):
+        return outside.repeat(function, *args, **kwargs)
+    return _call(attributes.attribute(function, "__wrapped__"), args, kwargs)
 
 
 def _construct(kind: type, args: Any, kwargs: Any) -> Any:
-    tracer = current()
-    if is_library(kind.__module__):
-        instance = _call_opaque(kind, args, kwargs)
-    else:
-        tracer.outside.blind(kind)
-        instance = kind(*args, **kwargs)
-    tracer.outside.note_made(instance)
-    if tracer.scopes:
-        tracer.scopes[-1].containers[id(instance)] = instance
+    """`type.__call__`."""
+    instance = call(attributes.attribute(kind, "__new__"), kind, *args, **kwargs)
+    if isinstance(instance, kind):
+        call(attributes.special_method(instance, "__init__"), *args, **kwargs)
     return instance
-
-
-def _call_opaque(function: Any, args: Any, kwargs: Any) -> Any:
-    """Calls library code, which tracing cannot see into."""
-    outside = current().outside
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    module = getattr(function, "__module__", None) or type(owner).__module__
-    if module.startswith(_UNREPEATABLE):
-        raise FusionError(
-            f"`{name}` would be called once, while tracing, and not on each call",
-            hint="call it outside the fused function, and pass the result as an argument",
-        )
-    if name == "apply" and module.startswith("torch.autograd"):
-        raise unsupported("torch.autograd.Function")
-    if (owner is math or isinstance(function, np.ufunc)) and not kwargs:
-        if all(map(is_number, args)):
-            return derive(function, *args)
-        if owner is math and any(isinstance(x, Traced) for x in args) and name in FUNCTIONS:
-            return FUNCTIONS[name](*args)
-    if isinstance(owner, list | dict | set):
-        if name in _CHANGES:
-            check_changeable(owner)
-        if trees.is_container(owner):
-            return function(*args, **kwargs)
-    if name == "getenv" or (name == "get" and isinstance(owner, Mapping) and outside.owns(owner)):
-        return outside.repeat(function, *map(concrete, args))
-    values = [*trees.leaves((args, kwargs))]
-    for value in (function, *values):
-        if callable(value):  # as for `map(helper, parts)`
-            outside.blind(value)
-        elif outside.owns(value) and hasattr(value, "__dict__"):  # as for `asdict(settings)`
-            outside.blind(vars(value))
-    if module not in _PLUMBING and not any(isinstance(value, Traced) for value in values):
-        args, kwargs = trees.map_leaves(concrete, (args, kwargs))
-        if isinstance(function, _CACHED):  # What it keeps must be real.
-            with tracing(None):
-                return function(*args, **kwargs)
-    return function(*args, **kwargs)
-
-
-def check_changeable(owner: Any) -> None:
-    """Refuses a change to a Python object that would not happen as it does in eager code."""
-    tracer = current()
-    kind = type(owner).__name__
-    if isinstance(owner, Traced):
-        raise FusionError("cannot set an attribute of a traced tensor")
-    if tracer.outside.owns(owner):
-        raise FusionError(
-            f"a fused function cannot change this `{kind}`, which lives outside it",
-            hint="its Python runs only while it is traced; return the value, and store it then",
-        )
-    if tracer.scopes and id(owner) not in tracer.scopes[-1].containers:
-        raise FusionError(
-            f"cannot change this `{kind}` for only the elements that get here",
-            hint="assign a variable under the traced condition, and store it afterwards",
-        )

@@ -1,75 +1,105 @@
-"""What rewritten code calls, under the name `__cf__`."""
+"""What traced code calls: `instrument` adds the calls of the first half, and `rewrite` the rest."""
 
+import importlib
 import operator
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend import trees
+from cutlass_fuse.frontend import attributes
 from cutlass_fuse.frontend.branches import Branch, both, choose, either, negate
-from cutlass_fuse.frontend.calls import call, check_changeable
+from cutlass_fuse.frontend.calls import call
+from cutlass_fuse.frontend.identity import identical
+from cutlass_fuse.frontend.locations import traced_frame
 from cutlass_fuse.frontend.loops import Loop
 from cutlass_fuse.frontend.merging import RESULT, RETURNED, UNSET, read_variables
-from cutlass_fuse.frontend.numbers import HostNumber, Ratio, Size, concrete, derive, is_number
-from cutlass_fuse.frontend.outside import is_torch_module
-from cutlass_fuse.frontend.tracer import current
+from cutlass_fuse.frontend.native_calls import made, operate
+from cutlass_fuse.frontend.numbers import HostNumber, concrete
+from cutlass_fuse.frontend.proxies import Proxy, proxied, proxied_within, proxy, truth
+from cutlass_fuse.frontend.tracer import active, current, tracing
 from cutlass_fuse.frontend.values import Traced
 
-__all__ = ["UNSET", "Branch", "Loop", "both", "call", "choose", "either", "negate"]
+__all__ = [
+    "UNSET", "Branch", "Loop", "both", "call", "choose", "either", "identical", "made", "negate",
+    "operate", "proxied", "proxied_within", "truth",
+]  # fmt: skip
 
 
-def attribute(owner: Any, name: str) -> Any:
-    return (
-        getattr(owner, name)
-        if isinstance(owner, Traced)
-        else current().outside.attribute(owner, name)
-    )
+def call_unpacked(_: object, function: Any, args: Any, kwargs: Any = None) -> Any:
+    return call(function, *proxied(args), **(kwargs or {}))
 
 
-class _Watched:
-    """Stands for a container of the user's own class, whose items may change between calls."""
-
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-
-    def __getitem__(self, key: Any) -> Any:
-        return current().outside.repeat(operator.getitem, self._owner, concrete(key))
+def load_attribute(name: str, owner: Any) -> Any:
+    return attributes.attribute(owner, name)
 
 
-def subscripted(owner: Any) -> Any:
-    if isinstance(owner, Traced) or trees.is_container(owner):
-        return owner
-    # The parts of a layer are watched already, and a slice of one is a new layer each time.
-    return (
-        _Watched(owner) if current().outside.owns(owner) and not is_torch_module(owner) else owner
-    )
+def store_attribute(name: str, value: Any, owner: Any) -> None:
+    attributes.set_attribute(owner, name, value)
 
 
-def item_target(owner: Any) -> Any:
-    return owner if isinstance(owner, Traced) else attribute_target(owner)
+def delete_attribute(name: str, owner: Any) -> None:
+    attributes.delete_attribute(owner, name)
 
 
-def attribute_target(owner: Any) -> Any:
-    check_changeable(owner)
-    return owner
+def store_item(value: Any, owner: Any, key: Any) -> None:
+    operate(operator.setitem, owner, key, value)
 
 
-def arithmetic(name: str, left: Any, right: Any) -> Any:
-    """A binary operator. In `1.0 / size`, Python would not ask the size."""
-    function = getattr(operator, f"__{name}__")
-    if is_number(left) and isinstance(right, Size | Ratio | HostNumber):
-        return derive(function, left, right)
-    if name.startswith("i") and isinstance(left, list | dict | set | np.ndarray):
-        check_changeable(left)
-    return function(left, right)
+def is_in(item: Any, container: Any) -> bool:
+    return bool(operate(operator.contains, container, item))
 
 
-def made(container: Any) -> Any:
-    scopes = current().scopes
-    if scopes:
-        scopes[-1].containers[id(container)] = container
-    return container
+def as_key(value: Any) -> Any:
+    return current().keys.add(value)
+
+
+def import_module(name: str, level: int, names: tuple[str, ...] | None) -> Any:
+    tracer = current()
+    modules = tracer.binder.refer(sys.modules)
+    try:
+        with tracing(None):  # The module's code runs once in Python too.
+            module = importlib.__import__(name, traced_frame().f_globals, None, names or (), level)
+    except ImportError:
+        tracer.binder.require(f"{name!r} not in {modules}", name)
+        raise
+    key = module.__name__ if level else name if names else name.partition(".")[0]
+    return tracer.outside.watch(module, f"{modules}[{key!r}]", name)
+
+
+def import_from(name: str, module: Any) -> Any:
+    try:
+        return attributes.attribute(module, name)
+    except AttributeError:
+        raise ImportError(f"cannot import name {name!r} from {module.__name__!r}") from None
+
+
+def match_instance(subject: Any) -> Any:
+    """`case torch.Tensor():` asks a proxy for its class."""
+    return proxy(subject) if isinstance(subject, Traced) else proxied(concrete(subject))
+
+
+def match_container(subject: Any) -> Any:
+    """`case [...]` and `case {...}` go by flags of the type, which a proxy lacks."""
+    seen = proxied(subject)
+    if isinstance(seen, Proxy) and isinstance(seen, Mapping | Sequence):
+        return dict(seen) if isinstance(seen, Mapping) else list(seen)
+    return subject
+
+
+def raised(error: Any) -> Any:
+    """`raise Error` calls the class."""
+    return call(error) if isinstance(error, type) else error
+
+
+def caught(error: BaseException) -> BaseException:
+    """Eager code would not have raised a refusal, so no `except` or `with` may swallow one."""
+    tracer = active()
+    if tracer is not None and tracer.refusal is None:
+        is_unset = isinstance(error, NameError) and any(repr(x) in str(error) for x in tracer.unset)
+        if is_unset or isinstance(error, FusionError):
+            tracer.refusal = error
+    return error
 
 
 def label(**variables: Any) -> None:

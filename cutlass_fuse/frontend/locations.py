@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 
 from cutlass_fuse.errors import Location
 
-_LIBRARIES = {"cutlass_fuse", "ml_dtypes", "numpy", "scipy", "torch"}
+_LIBRARIES = {"cupy", "cutlass_fuse", "jax", "jaxlib", "ml_dtypes", "numpy", "scipy", "torch"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # Layers and decorators are traced like the user's own code.
 _LAYERS = (
@@ -22,12 +22,31 @@ _OUTERMOST = "cutlass_fuse.frontend.program"  # Frames beyond it are the caller'
 
 @functools.cache
 def is_library(module: str | None) -> bool:
-    """Whether the module's functions and constants are taken never to change."""
+    """Whether the module's code is a library's, as opposed to the user's model."""
     package = (module or "").partition(".")[0]
     if package in sys.stdlib_module_names:  # unless the user's own file has that name
         origin = getattr(sys.modules.get(package), "__file__", None)
         return package in sys.modules and (origin is None or origin.startswith(_STANDARD_LIBRARY))
     return package in _LIBRARIES and not (module or "").startswith(_LAYERS)
+
+
+def caller() -> Location | None:
+    """The line that called a fused function."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("cutlass_fuse", "contextlib", "torch"):
+            return Location(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def traced_frame() -> FrameType:
+    """The innermost frame of code that has hooks."""
+    frame = sys._getframe(1)
+    while "__cf__" not in frame.f_globals and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
 
 
 def calling_location() -> Location | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend import trees
+from cutlass_fuse.frontend import proxies, trees
 from cutlass_fuse.frontend.branches import both, choose, close_scope
 from cutlass_fuse.frontend.locations import calling_location
 from cutlass_fuse.frontend.loop_body import build_loop
@@ -74,7 +74,8 @@ class Loop:
     def __init__(self, names: Sequence[str], items: Any = _NO_ITEMS) -> None:
         self._names = names
         self._items = items
-        self._iterator = None if items is _NO_ITEMS or isinstance(items, Range) else iter(items)
+        is_unrolled = items is not _NO_ITEMS and not isinstance(items, Range)
+        self._iterator = iter(proxies.proxied(items)) if is_unrolled else None
         self._passes: _Passes | None = None
         self._steps = 0
         self._size = len(current().builder.fusion.exprs)
@@ -85,6 +86,8 @@ class Loop:
     def advance(self, condition: Any) -> None:
         """Called before each step, and after the last."""
         if self._iterator is not None:
+            if isinstance(condition, Traced) and self._iterator is self._items:
+                current().changes.spend(self._iterator)
             self._next_item(self._iterator, isinstance(condition, Traced) or condition)
             return
         variables = read_variables(self._names)
@@ -99,7 +102,7 @@ class Loop:
             unroll = self._items.unroll if isinstance(self._items, Range) else 1
             self._passes, self.traced = _Passes(condition, variables, unroll), True
         else:
-            self.running = bool(condition)
+            self.running = proxies.truth(condition)
         if self._passes is not None:
             self.item = self._passes.variables.get(_COUNTER)
 
@@ -162,7 +165,8 @@ class _Passes:
         tracer = current()
         for carried in self._carried.values():
             carried.placeholder = tracer.builder.input(carried.dtype, carried.shape)
-        tracer.open_scope(Traced(self._carried["condition"].placeholder, weak=True), is_loop=True)
+        mask = Traced(self._carried["condition"].placeholder, weak=True)
+        tracer.open_scope(mask, self._start, is_loop=True)
         for carried in self._carried.values():
             if carried.tensor is not None:
                 carried.tensor.assign(carried.placeholder)

@@ -1,12 +1,11 @@
 """The variables of a function under traced control flow, and how two versions of one merge."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import trees
-from cutlass_fuse.frontend.locations import calling_location
+from cutlass_fuse.frontend.locations import calling_location, traced_frame
 from cutlass_fuse.frontend.numbers import HostNumber, is_number
 from cutlass_fuse.frontend.operation import operation
 from cutlass_fuse.frontend.promotion import apply, describe_type, kind_of, lifted, truth
@@ -23,8 +22,8 @@ UNSET: Any = object()
 
 
 def read_variables(names: Sequence[str]) -> dict[str, Any]:
-    """The variables of the rewritten function that called the caller."""
-    frame = sys._getframe(2)
+    """Variables of the function that is being traced."""
+    frame = traced_frame()
     code, found = frame.f_code, frame.f_locals
     own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     return {name: (found if name in own else frame.f_globals).get(name, UNSET) for name in names}

@@ -32,11 +32,18 @@ class HostNumber:
     its outcome. Whatever needs the value itself specialises the trace to that value.
     """
 
-    __slots__ = ("arguments", "code", "example", "label", "tracer")
+    __slots__ = ("arguments", "code", "example", "kind", "label", "tracer")
 
-    def __init__(self, example: int | float, code: str, arguments: dict[Path, object]) -> None:
+    def __init__(
+        self,
+        example: int | float,
+        code: str,
+        arguments: dict[Path, object],
+        kind: type | None = None,
+    ) -> None:
         self.tracer: Tracer = current()
         self.example = example
+        self.kind = kind or type(example)  # An argument may be one of NumPy's scalars.
         self.code = code
         self.arguments = arguments  # those that it depends on
         self.label: str | None = None

@@ -7,6 +7,7 @@ from typing import Any
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.pointwise import ALIASES
 from cutlass_fuse.frontend.library.reductions import matrix_or_vector_norm
+from cutlass_fuse.frontend.numbers import is_number
 from cutlass_fuse.frontend.promotion import as_traced
 from cutlass_fuse.frontend.registry import FUNCTIONS, unsupported
 
@@ -16,6 +17,7 @@ _ALIKE = (
     "flip", "full_like", "mean", "moveaxis", "ones_like", "outer", "ravel", "reshape", "roll",
     "round", "squeeze", "stack", "sum", "swapaxes", "tile", "where", "zeros_like", "empty_like",
 )  # fmt: skip
+_NUMPY_KEYWORDS = {"axis", "ddof", "keepdims"}
 
 
 def _spread(name: str) -> Callable[..., Any]:
@@ -57,6 +59,36 @@ RENAMED: dict[str, Callable[..., Any]] = {
     "shape": lambda a: a.shape,
     "ndim": lambda a: a.ndim,
 }
+
+
+def array_method(
+    name: str, array: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Callable[..., Any] | None:
+    """NumPy's method, if the call is spelled NumPy's way. An ambiguous call is refused."""
+    if name in ("max", "min", "var", "std", "repeat") and kwargs.keys() & _NUMPY_KEYWORDS:
+        return RENAMED[name]
+    if name == "transpose" and len(args) != 2 and not kwargs:
+        return lambda a, *axes: RENAMED[name](a, axes[0] if len(axes) == 1 else axes or None)
+    if kwargs.keys() - _NUMPY_KEYWORDS - {"dtype"} or any(isinstance(x, bool) for x in args):
+        return None  # Only torch takes these.
+    match name, args:
+        case "max" | "min", [axis] if axis is None or is_number(axis):
+            ways = f"`.{name}(axis=...)` for NumPy's values, or `.{name}(dim=...)` for torch's pair"
+        case "var" | "std", _:
+            ways = (
+                f"`np.{name}` or `ddof=0` for NumPy's, or `cf.{name}` or `correction=1` for torch's"
+            )
+        case "repeat", [_] | [_, _]:
+            ways = "`np.repeat` or `axis=` for NumPy's, or `cf.tile` for torch's"
+        case "transpose", [first, second] if array.ndim == 2 and (first % 2, second % 2) == (0, 1):
+            ways = "`.T` or `.swapaxes`"
+        case "sum" | "mean", [_, _, *_]:
+            ways = "`dtype=` or `keepdims=`"
+        case _:
+            return None
+    raise FusionError(
+        f"this `.{name}` means one thing in NumPy and another in torch", f"use {ways}"
+    )
 
 
 def call_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any]) -> Any:

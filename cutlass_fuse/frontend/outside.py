@@ -1,96 +1,151 @@
-"""All that a function reads from outside itself. Each read leaves a guard, or becomes an input."""
+"""All that a function reads from outside itself. Each read leaves a guard, or becomes an input.
 
-import functools
+An object is known by its origin: the code that finds it again on each call, starting from the
+arguments, the function or a module. Guards check its type and what was read from it, but not which
+object it is. So a trace keeps no object alive, and serves any other that reads the same.
+"""
+
+import enum
 import keyword
-import sys
-from collections import deque
-from collections.abc import Mapping
-from types import FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
+import marshal
+from collections.abc import Callable
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import trees
 from cutlass_fuse.frontend.binding import Argument, Captured, Path, Source
-from cutlass_fuse.frontend.bytecode import names_in
-from cutlass_fuse.frontend.locations import is_library
-from cutlass_fuse.frontend.numbers import HostNumber, example_of, is_number
+from cutlass_fuse.frontend.constants import (
+    is_constant,
+    is_keyed_by_value,
+    is_python_class,
+    is_torch_module,
+    is_unique,
+    is_value,
+)
+from cutlass_fuse.frontend.numbers import HostNumber, concrete, example_of, is_number
 from cutlass_fuse.frontend.tracer import Operand, Tracer, tracing
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.specs import TensorSpec
 
-_MAX_DEPTH = 32  # attributes in a chain; a property may make new objects without end
-_COLLECTIONS = (list, dict, deque, MappingProxyType)
-# Python calls these by itself, where rewritten code has no hook.
-_IMPLICIT_METHODS = (
-    "__iter__", "__len__", "__contains__", "__bool__", "__int__", "__float__", "__index__",
-    "__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__pow__", "__neg__",
-    "__radd__", "__rsub__", "__rmul__", "__rtruediv__", "__rmatmul__", "__rpow__",
-)  # fmt: skip
-_PLAIN = (int, float, str, bytes, np.generic, range, slice, set, frozenset)
+_MANY_ITEMS = 16
+_SCALARS = frozenset({bool, int, float, str})
 
 
-def is_torch_module(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
+class Origin(NamedTuple):
+    code: str
+    real: Any
+    seen: Any  # what the function is given: the real object, or a stand-in
 
 
-def is_users_instance(value: object) -> bool:
-    return is_torch_module(value) or not is_library(type(value).__module__)
+class LazyDict:
+    """Stands for a dict, such as `sys.modules`, that is guarded one read at a time."""
+
+    __slots__ = ()
 
 
-def _is_method(value: object) -> bool:
-    return isinstance(value, MethodType) or "__func__" in getattr(value, "__dict__", ())
+def unbound(function: Any) -> Any:
+    """The C method that `function` binds: `dict.get` for `table.get`. Otherwise None."""
+    if isinstance(function, BuiltinMethodType | MethodWrapperType):
+        owner = function.__self__
+        for base in type(owner).__mro__:
+            method = vars(base).get(function.__name__)
+            is_method = isinstance(method, MethodDescriptorType | WrapperDescriptorType)
+            if is_method and method.__get__(owner, type(owner)) == function:  # type: ignore[union-attr]
+                return method
+    return None
 
 
 class Outside:
-    """Hands the function its arguments, globals and attributes.
-
-    Rewritten code reports each attribute that it reads. Other code cannot, so it is `blind`:
-    whatever it might reach by the names in its bytecode is pinned when tracing ends.
-    """
+    """Hands the function its arguments, and whatever it reaches from those and from its globals."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._binder = tracer.binder
         self._watched: dict[str, Any] = {}  # by the code that reads it
-        self._objects: dict[int, Any] = {}  # what outlives the call, by id
-        self._made: dict[int, Any] = {}  # instances made during the call, by id
+        self._origins: dict[int, Origin] = {}  # by the id of the object, and of its stand-in
         self._lifted: dict[int, Traced] = {}
         self._arrays: list[tuple[Any, bytes]] = []
-        self._blind_names: set[str] = set()
-        self._pinned: set[object] = set()
+        self._logs: dict[int, list[Any]] = {}
+
+    def origin(self, value: Any) -> Origin | None:
+        """None for a constant, and for what the function has made."""
+        return self._origins.get(id(value))
+
+    def real(self, value: Any) -> Any:
+        origin = self._origins.get(id(value))
+        return value if origin is None else origin.real
+
+    def is_opaque(self, value: Any) -> bool:
+        """Whether reads of it need guards. A container's items are watched as soon as it is."""
+        if isinstance(value, ModuleType | type | enum.Enum):
+            return self._tracer.changes.age(value) is None
+        is_watched = trees.is_container(value) or isinstance(value, Traced)
+        return id(value) in self._origins and not is_watched
+
+    def keep(self, function: Any) -> Any:
+        """The function that is traced, which is the same on each call."""
+        if isinstance(function, MethodType):
+            return MethodType(self.keep(function.__func__), self.keep(function.__self__))
+        code = self._binder.refer(function)
+        if type(function) is FunctionType:  # Nothing can change its type.
+            return function if is_unique(function) else self._adopt(function, code)
+        return self.watch(function, code, "self")
+
+    def pin(self, function: Any) -> None:
+        """Requires this very function, since nothing guards what it reads from its closure."""
+        origin = self.origin(function)
+        if origin is not None and not self._binder.is_constant(origin.code):
+            self._binder.require(f"{origin.code} is {self._binder.refer(origin.real)}")
+
+    def _adopt(self, value: Any, code: str, seen: Any = None) -> Any:
+        seen = value if seen is None else seen
+        origin = Origin(code, value, seen)
+        self._origins[id(seen)] = origin
+        if not isinstance(seen, Traced):  # Each read of a tensor is an input of its own.
+            self._origins[id(value)] = origin
+        return seen
 
     def argument(self, value: Any, code: str, path: Path, name: str) -> Any:
         """The caller has keyed its cache on the structure, types and shapes of the arguments."""
         if spec := self._tracer.describe(value):
             return self._tensor(spec, Argument(path), code, value, name)
-        if is_number(value) and not isinstance(value, bool | np.bool_):
+        if is_keyed_by_value(value):
+            return value
+        if is_number(value) and not isinstance(value, enum.Enum):
             plain = f"{code}.item()" if isinstance(value, np.generic) else code
-            number = HostNumber(example_of(value), plain, {path: value})
+            number = HostNumber(example_of(value), plain, {path: value}, type(value))
             number.label = name
             return number
         entries = trees.children(value)
-        if entries is None:  # A cached trace must not keep a model, and its weights, alive.
-            self._binder.hold_weakly(getattr(value, "__self__", value))
-            return self.adopt(value)
+        if entries is None:
+            return self.watch(value, code, name)
         items = [
             self.argument(item, self._item(code, key), (*path, key), f"{name}_{key}")
             for key, item in entries
         ]
-        return self.adopt(trees.rebuild(value, items))
+        copy = trees.rebuild(value, items)
+        if not is_constant(copy):
+            self._origins[id(copy)] = Origin(code, value, copy)
+        return copy
 
     def _item(self, code: str, key: object) -> str:
         return f"{code}[{key if type(key) is int else self._binder.refer(key)}]"
 
     def _tensor(self, spec: TensorSpec, source: Source, code: str, value: Any, name: str) -> Traced:
-        tracer = self._tracer
-        if tracer.example is None or (spec.shape and not tracer.example_has_axes):
-            tracer.example_has_axes = bool(spec.shape)
-            tracer.example = value
-        operand = Operand(source, code, value)
-        return Traced(tracer.input(spec.dtype, spec.shape, name, operand), owner=name)
+        found = self._tracer.tensor_input(spec, name, Operand(source, code, value))
+        tensor: Traced = self._adopt(value, code, Traced(found, owner=name))
+        return tensor
 
     def _captured(self, spec: TensorSpec, code: str, value: Any, name: str) -> Traced:
         found, refer = self._binder.let(code), self._binder.refer
@@ -100,7 +155,7 @@ class Outside:
         return self._tensor(spec, Captured(name), found, value, name)
 
     def lift(self, value: Any) -> Any:
-        """A tensor of unknown origin as an input, which refers to that very tensor."""
+        """A real tensor that was made while tracing, as an input that the trace keeps."""
         if id(value) not in self._lifted:
             spec = self._tracer.describe(value)
             if spec is None:
@@ -108,56 +163,16 @@ class Outside:
             if isinstance(value, np.ndarray):
                 self._arrays.append((value, value.tobytes()))
             code = self._binder.refer(value)
-            self._lifted[id(value)] = self._captured(spec, code, value, "captured")
+            self._lifted[id(value)] = self._tensor(
+                spec, Captured("captured"), code, value, "captured"
+            )
         return self._lifted[id(value)]
 
-    def adopt(self, value: Any) -> Any:
-        """Notes that `value` outlives the call, so that reads of its attributes need guards."""
-        if id(value) not in self._objects and not isinstance(value, (*_PLAIN, type(None))):
-            self._objects[id(value)] = value
-            if _is_method(value):
-                self.adopt(value.__self__)
-            elif isinstance(value, functools.partial):
-                self.adopt(value.func)
-            elif is_torch_module(value) and hasattr(value, "__getitem__"):
-                # Sequential and its kin are read by iteration.
-                owner = self._binder.refer(value)
-                self._pin(self._read(value, "_parameters"), f"{owner}._parameters")
-                for _, layer, code in self._guard(
-                    self._read(value, "_modules"), f"{owner}._modules"
-                ):
-                    self._guard(layer, code)
-            elif isinstance(value, _COLLECTIONS) and not trees.is_container(value):
-                items = ".items()" if isinstance(value, Mapping) else ""
-                contents = list(value.items() if isinstance(value, Mapping) else value)
-                self._pin(contents, f"list({self._binder.refer(value)}{items})")
-            elif is_users_instance(value):
-                for name in _IMPLICIT_METHODS:
-                    if isinstance(method := getattr(type(value), name, None), FunctionType):
-                        self.blind(method)
-        return value
-
-    def _read(self, owner: Any, name: str) -> Any:
-        with tracing(None):  # A property runs on real tensors, now and on each call.
-            value = getattr(owner, name)
-        if self._binder.holds_weakly(owner):
-            for leaf in trees.leaves(value):
-                self._binder.hold_weakly(leaf)
-        return value
-
-    def note_made(self, value: Any) -> None:
-        self._made[id(value)] = value
-
-    def owns(self, value: Any) -> bool:
-        """Whether `value` may change between calls."""
-        if isinstance(value, ModuleType):
-            return not is_library(value.__name__)
-        if isinstance(value, type):
-            return not is_library(value.__module__)
-        if id(value) in self._objects:
-            return True
-        local = id(value) in self._made or isinstance(value, tuple)
-        return not local and is_users_instance(value)
+    def log(self, value: list[Any], code: str, name: str) -> Any:
+        """A list that is only appended to. Like a `print`, that happens only while tracing."""
+        if id(value) in self._origins:
+            return self.watch(value, code, name)
+        return self._logs.setdefault(id(value), value)
 
     def watch(self, value: Any, code: str, name: str) -> Any:
         """What the function sees of `value`, which `code` reads again on each call."""
@@ -166,161 +181,153 @@ class Outside:
         return self._watched[code]
 
     def _watch(self, value: Any, code: str, name: str) -> Any:
-        if isinstance(value, Traced | HostNumber):
+        binder = self._binder
+        if isinstance(value, Traced | HostNumber):  # It has escaped, and says so when it is used.
             return value
         if spec := self._tracer.describe(value):
             return self._captured(spec, code, value, name)
-        entries = self._guard(value, code)
-        if not entries:
+        if is_unique(value):  # Each read of a C class method makes a new one.
+            test = "==" if isinstance(value, BuiltinMethodType) else "is"
+            binder.require(f"{code} {test} {binder.refer(value)}", name)
             return value
-        items = [self.watch(item, inner, f"{name}_{key}") for key, item, inner in entries]
-        if all(new is old for new, (_, old, _) in zip(items, entries, strict=True)):
+        if is_value(value):
+            binder.require_same(code, value, name)
+            if getattr(value, "__dict__", None) and isinstance(value, int | float | str):
+                self._adopt(value, binder.let(code))
             return value
-        return self.adopt(trees.rebuild(value, items))
-
-    def _guard(self, value: Any, code: str) -> list[tuple[Any, Any, str]]:
-        """Guards all but the items of a container, and gives each one's key, value and code."""
-        binder = self._binder
-        self.adopt(value)
-        entries = trees.children(value)
-        if isinstance(value, set):
-            binder.require(f"{code} == {binder.refer(set(value))}")
-        elif isinstance(value, _PLAIN):
-            binder.require_same(code, value)
-        elif _is_method(value):
-            found = binder.let(code)
-            for part in ("__func__", "__self__"):
-                binder.require(f"{found}.{part} is {binder.refer(getattr(value, part))}")
-        elif entries is None:
-            # Each read of a builtin method, or of a device, makes a new one.
-            fresh = hasattr(type(value), "__self__") or type(value).__name__ == "device"
-            binder.require(f"{code} {'==' if fresh else 'is'} {binder.refer(value)}")
+        if id(value) in self._logs:
+            raise FusionError(
+                f"a fused function cannot both append to `{name}` and read it",
+                hint="its Python runs only while it is traced; return the value, and store it then",
+            )
+        if origin := self._origins.get(id(value)):
+            binder.require(f"{code} is {origin.code}", name)
+            return origin.seen
+        found = binder.require_type(code, type(value), name)
+        if isinstance(value, MethodType):
+            function = self.watch(value.__func__, f"{found}.__func__", name)
+        elif function := unbound(value):
+            binder.require(f"{found} == {binder.refer(function)}.__get__({found}.__self__)", name)
+        elif trees.is_container(value):
+            return self._contents(value, found, name)
         else:
-            found = binder.let(code)
-            if isinstance(value, dict):
-                binder.require(f"list({found}) == {binder.refer(list(value))}")
-            binder.require(f"type({found}) is {binder.refer(type(value))}")
-            binder.require(f"len({found}) == {len(entries)}")
-            if len(entries) > 16 and all(isinstance(item, _PLAIN) for _, item in entries):
-                copy = trees.rebuild(value, [item for _, item in entries])
-                binder.require(f"{found} == {binder.refer(copy)}")
-                return []
-            return [(key, item, self._item(found, key)) for key, item in entries]
-        return []
+            return self._adopt(value, found)
+        owner = self.watch(value.__self__, f"{found}.__self__", name)
+        return self._adopt(value, found, MethodType(function, owner))
+
+    def _contents(self, value: Any, code: str, name: str) -> Any:
+        binder, entries = self._binder, trees.children(value) or []
+        is_large = len(entries) > _MANY_ITEMS
+        parts = [part for entry in entries for part in entry]
+        if (
+            is_large
+            and type(value) in (tuple, list, dict)
+            and _SCALARS.issuperset(map(type, parts))
+        ):
+            # One quick test. Unlike `==`, it tells 0.0 from -0.0, and 1 from 1.0.
+            dumps, known = binder.refer(marshal.dumps), binder.refer(marshal.dumps(value, 2))
+            binder.require(f"{dumps}({code}, 2) == {known}", name)
+            return self._adopt(value, code)
+        if not isinstance(value, dict):
+            binder.require(f"len({code}) == {len(entries)}", name)
+        elif name == "__dict__" or is_large or not all(map(is_constant, value)):
+            return self._adopt(value, code, LazyDict())
+        else:
+            binder.require(f"[*{code}] == {binder.refer(list(value))}", name)
+        self._adopt(value, code)  # It may contain itself.
+        items = [self.watch(item, self._item(code, key), f"{name}_{key}") for key, item in entries]
+        if all(new is old for new, (_, old) in zip(items, entries, strict=True)):
+            return value
+        return self._adopt(value, code, trees.rebuild(value, items))
+
+    def code_of(self, value: Any) -> str:
+        """Code that gives `value` on each call."""
+        if origin := self._origins.get(id(value)):
+            return origin.code
+        value = concrete(value)
+        if is_constant(value):
+            return self._binder.refer(value)
+        if type(value) is MethodType:
+            parts = self.code_of(value.__func__), self.code_of(value.__self__)
+            return "{}({}, {})".format(self._binder.refer(MethodType), *parts)
+        if type(value) in (tuple, list, set, dict):
+            items = value.items() if type(value) is dict else value
+            codes = "".join(f"{self.code_of(item)}, " for item in items)
+            return f"{type(value).__name__}(({codes}))"
+        kind = "tensor" if isinstance(value, Traced) else f"`{type(value).__name__}`"
+        raise FusionError(
+            f"this reads outside state by way of a {kind} that the function has made",
+            hint="no later call could check that; do it outside the fused function",
+        )
 
     def attribute(self, owner: Any, name: str) -> Any:
-        if not self.owns(owner) or trees.is_container(owner):  # A container's items are watched.
-            return getattr(owner, name)
+        """A property runs on the real object, now and on each call."""
+        real = self.real(owner)
+        if isinstance(real, type) and not is_python_class(real):
+            return getattr(real, name)
+        code = self._attribute_code(real, self.code_of(owner), name)
+        if code in self._watched:
+            return self._watched[code]
         try:
-            value = self._read(owner, name)
-        except AttributeError:
-            refer = self._binder.refer
-            self._binder.require(f"not hasattr({refer(owner)}, {refer(name)})")
+            return self._read(lambda: getattr(real, name), code, name, AttributeError)
+        except AttributeError:  # `hasattr` is quicker than an exception.
+            self._binder.require(
+                f"not hasattr({self.code_of(owner)}, {self._binder.refer(name)})", name
+            )
             raise
-        return self.watch(value, self._attribute(owner, name), name)
 
-    def _attribute(self, owner: Any, name: str) -> str:
+    def _attribute_code(self, owner: Any, code: str, name: str) -> str:
         refer = self._binder.refer
-        if is_torch_module(owner):  # Its `__getattr__` takes a microsecond.
+        if is_torch_module(owner):  # Its `__getattr__` takes a microsecond, and slows other reads.
             for table in ("_parameters", "_buffers", "_modules"):
                 if name in vars(owner).get(table, ()):
-                    return f"{refer(owner)}.{table}[{refer(name)}]"
+                    return f"{self.fields(owner)}[{table!r}][{refer(name)}]"
+            if name in vars(owner) and not hasattr(type(owner), name):
+                return f"{self.fields(owner)}[{refer(name)}]"
         if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
-            return f"{refer(owner)}.{name}"
-        return f"getattr({refer(owner)}, {refer(name)})"
+            return f"{code}.{name}"
+        return f"getattr({code}, {refer(name)})"
 
-    def repeat(self, function: Any, *args: Any) -> Any:
+    def fields(self, owner: Any) -> str:
+        """Code for the `__dict__` of an outside object."""
+        return self._binder.let(f"{self.code_of(owner)}.__dict__")
+
+    def repeat(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function that only reads, such as a lookup, now and on each call."""
+        arguments = [*map(self.code_of, args), *([f"**{self.code_of(kwargs)}"] if kwargs else [])]
+        code = f"{self.code_of(function)}({', '.join(arguments)})"
+        read, real_args, real_kwargs = map(self._real_tree, (function, args, kwargs))
+        keys = [each for each in args if isinstance(each, str)]
+        name = keys[0] if keys else getattr(read, "__name__", "captured")
+        return self._read(lambda: read(*real_args, **real_kwargs), code, name)
+
+    def _read(self, read: Callable[[], Any], code: str, name: str, *unguarded: type) -> Any:
         with tracing(None):
-            value = function(*args)
-        refer = self._binder.refer
-        name = str(args[-1]) if args else "captured"
-        return self.watch(value, f"{refer(function)}({', '.join(map(refer, args))})", name)
+            try:
+                value = read()
+            except Exception as error:  # The function may catch it, and go on.
+                if not isinstance(error, unguarded):
+                    self._binder.require_raises(code, type(error), name)
+                raise
+            is_stable = not is_number(value) or repr(read()) == repr(value)
+        if not is_stable:
+            raise FusionError(
+                f"`{name}` changes each time that it is read",
+                hint="read it outside the fused function, and pass it as an argument",
+            )
+        return self.watch(value, code, name)
 
-    def blind(self, value: Any) -> None:
-        """Notes a function or class that will run without being rewritten."""
-        self._pin(value, self._binder.refer(value))
+    def _real_tree(self, value: Any) -> Any:
+        if origin := self._origins.get(id(value)):
+            return origin.real
+        if type(value) in (tuple, list, set, dict):
+            items = value.items() if type(value) is dict else value
+            return type(value)(map(self._real_tree, items))
+        return concrete(value)
 
-    def blind_names(self, names: frozenset[str]) -> None:
-        self._blind_names |= {name for name in names if not name.startswith("__")}
-
-    def _pin(self, value: Any, code: str) -> None:
-        """Guards `value` itself, since blind code has not been given a stand-in for it."""
-        if code in self._pinned or isinstance(value, Traced | HostNumber):
-            return
-        self._pinned.add(code)
-        refer = self._binder.refer
-        if hasattr(type(value), "shape") and not isinstance(value, np.generic | type):
-            self._binder.require(f"{code} is {refer(value)}")
-            if isinstance(value, np.ndarray):  # Its arithmetic goes unseen, unlike torch's.
-                self._binder.require(f"{refer(value)}.tobytes() == {refer(value.tobytes())}")
-            return
-        for _, item, inner in self._guard(value, code):
-            self._pin(item, inner)
-        if id(value) not in self._pinned:
-            self._pinned.add(id(value))
-            self._pin_code(value)
-
-    def _pin_code(self, value: Any) -> None:
-        refer = self._binder.refer
-        if isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__")):
-            if value.__globals__.get("__name__", "").startswith("torch."):  # a layer's method
-                if value.__name__ == "forward":
-                    self.blind_names(names_in(value.__code__).attributes)
-            elif "__cf__" not in value.__globals__:
-                for name in sorted(names_in(value.__code__).read & value.__globals__.keys()):
-                    self._pin(value.__globals__[name], self.global_code(value, name))
-                for cell in value.__closure__ or ():
-                    self._pin(cell.cell_contents, f"{refer(cell)}.cell_contents")
-                for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                    self._pin(getattr(value, name), f"{refer(value)}.{name}")
-                self.blind_names(names_in(value.__code__).attributes)
-        elif isinstance(value, type) and not is_library(value.__module__):
-            bases = [base for base in value.__mro__ if not base.__module__.startswith("torch.")]
-            for name, member in (member for base in bases for member in vars(base).items()):
-                if isinstance(member, property):
-                    self.blind(member.fget)
-                elif name.startswith("__") and isinstance(member, FunctionType):
-                    self.blind(member)
-        elif isinstance(value, MethodType | functools.partial):
-            inner = "func" if isinstance(value, functools.partial) else "__func__"
-            self.blind(getattr(value, inner))
-        elif is_torch_module(value):
-            self._blind_names.add("forward")
-        elif hasattr(value, "__wrapped__"):
-            self.blind(value.__wrapped__)
-        elif callable(value) and is_users_instance(value):
-            self._blind_names.add("__call__")
-
-    def global_code(self, function: FunctionType, name: str) -> str:
-        return f"{self._binder.refer(function.__globals__)}[{name!r}]"
-
-    def settle(self) -> None:
-        """Ends the trace: pins what blind code may have read."""
+    def check_arrays(self) -> None:
         if any(array.tobytes() != before for array, before in self._arrays):
             raise FusionError(
                 "a NumPy array was changed in place after a traced operation had read it",
                 hint="write it out of place, as in `a = a * 2`",
             )
-        done: set[tuple[int, str]] = set()
-        for _ in range(_MAX_DEPTH if self._blind_names else 0):
-            names = sorted(self._blind_names)
-            owners = [x for x in self._objects.values() if self.owns(x) and _holds_settings(x)]
-            pending = [(x, name) for x in owners for name in names if (id(x), name) not in done]
-            for owner, name in pending:
-                done.add((id(owner), name))
-                try:
-                    value = self._read(owner, name)
-                except Exception:  # Blind code may never have asked for it.
-                    continue
-                self._pin(value, self._attribute(owner, name))
-        for owner in filter(_holds_settings, self._objects.values() if done else ()):
-            if self.owns(owner) and hasattr(owner, "__dict__"):  # It may gain an attribute.
-                refer = self._binder.refer
-                missing = self._blind_names - vars(owner).keys()
-                self._binder.require(f"{refer(owner)}.__dict__.keys().isdisjoint({refer(missing)})")
-
-
-def _holds_settings(value: Any) -> bool:
-    plain = isinstance(value, ModuleType | type) or type(value).__name__.endswith("Namespace")
-    return plain or is_users_instance(value)

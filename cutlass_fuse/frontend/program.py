@@ -1,6 +1,5 @@
 """Runs a Python function on stand-ins, and keeps the program that it made."""
 
-import enum
 import inspect
 import operator
 import re
@@ -12,15 +11,25 @@ from typing import Any
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError, Location
 from cutlass_fuse.frontend import trees
-from cutlass_fuse.frontend.binding import Bind, Path, Source
+from cutlass_fuse.frontend.binding import Bind, Guards, Path, Source
 from cutlass_fuse.frontend.calls import call
+from cutlass_fuse.frontend.changes import Changes
+from cutlass_fuse.frontend.constants import is_constant
 from cutlass_fuse.frontend.functions import Functions
+from cutlass_fuse.frontend.identity import Keys
 from cutlass_fuse.frontend.locations import failing_location
 from cutlass_fuse.frontend.numbers import concrete, example_of, is_number
 from cutlass_fuse.frontend.outside import Outside
 from cutlass_fuse.frontend.promotion import describe_type, lifted
 from cutlass_fuse.frontend.torch_calls import intercepting
-from cutlass_fuse.frontend.tracer import Describe, Operand, TraceOptions, Tracer, tracing
+from cutlass_fuse.frontend.tracer import (
+    Assumption,
+    Describe,
+    Operand,
+    TraceOptions,
+    Tracer,
+    tracing,
+)
 from cutlass_fuse.frontend.values import Sizes, Traced
 from cutlass_fuse.ir.cloner import IrCloner
 from cutlass_fuse.ir.nodes import Fusion, exprs_for
@@ -40,6 +49,8 @@ class Trace:
     fusion: Fusion
     sources: tuple[Source, ...]  # one for each input
     specialised: Mapping[Path, object]  # the number arguments whose values tracing needed
+    assumption: Assumption | None
+    guards: Guards
     bind: Bind
     result: Rebuild
     _operands: list[Any] = field(repr=False)
@@ -70,52 +81,67 @@ def trace(
     `python_float`. If the results turn out to need f64 anywhere, it is traced again with that.
     """
     tracer = Tracer(options, describe, python_float)
-    outside = tracer.outside = Outside(tracer)
-    tracer.functions = Functions(tracer)
+    tracer.outside, tracer.changes = Outside(tracer), Changes(tracer)
+    tracer.functions, tracer.keys = Functions(tracer), Keys()
+    try:
+        with tracing(tracer), intercepting():
+            finished = _run(tracer, function, args, kwargs or {})
+    except Exception as error:
+        cause = tracer.refusal or error
+        if isinstance(cause, TypeError) and failing_location(cause) is None:
+            raise  # The call does not fit the function's signature.
+        refusal = _explained(cause, tracer)
+        refusal.location = refusal.location or failing_location(cause) or _definition(function)
+        raise refusal from (refusal.__cause__ if refusal is cause else cause)
+    finally:  # They are in cycles, which would keep the caller's tensors alive for a while.
+        tracer.functions.clear()
+        vars(tracer).clear()
+    return finished or trace(function, args, kwargs, options, describe, DType.f64)
+
+
+def _run(
+    tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Trace | None:
+    """None if Python's floats need a wider type."""
+    outside, names = tracer.outside, _parameter_names(function, len(args))
+    positional = [outside.argument(x, f"args[{i}]", (i,), names[i]) for i, x in enumerate(args)]
+    keywords = {
+        key: outside.argument(x, f"kwargs[{key!r}]", (key,), key) for key, x in kwargs.items()
+    }
+    try:
+        returned = call(outside.keep(function), *positional, **keywords)
+    finally:
+        tracer.changes.close_generators()
+    if tracer.refusal is not None:
+        raise tracer.refusal
+    if tracer.scopes:
+        raise FusionError("an exception was caught that only some elements would raise")
     outputs: list[Traced] = []
-    with tracing(tracer), intercepting():
-        try:
-            names = _parameter_names(function, len(args))
-            positional = [
-                outside.argument(value, f"args[{i}]", (i,), names[i])
-                for i, value in enumerate(args)
-            ]
-            keywords = {
-                name: outside.argument(value, f"kwargs[{name!r}]", (name,), name)
-                for name, value in (kwargs or {}).items()
-            }
-            result = _rebuilder(call(outside.adopt(function), *positional, **keywords), outputs)
-            if tracer.scopes:
-                raise FusionError("an exception was caught that only some elements would raise")
-            fusion, operands = _live_part(tracer, outputs)
-            is_too_narrow = (
-                tracer.holds_python_floats
-                and tracer.python_float is not DType.f64
-                and any(value.dtype is DType.f64 for value in fusion.vals)
-            )
-            if not is_too_narrow:
-                tracer.functions.write_back()
-                outside.settle()
-        except FusionError as error:
-            error.location = error.location or failing_location(error) or _definition(function)
-            raise
-        except Exception as error:
-            if isinstance(error, TypeError) and failing_location(error) is None:
-                raise  # The call does not fit the function's signature.
-            raise _explained(error, tracer) from error
-    finished = Trace(
+    result = _rebuilder(returned, outputs)
+    fusion, operands = _live_part(tracer, outputs)
+    if (
+        tracer.holds_python_floats
+        and tracer.python_float is not DType.f64
+        and any(value.dtype is DType.f64 for value in fusion.vals)
+    ):
+        return None
+    outside.check_arrays()
+    tracer.changes.check_context()
+    tracer.keys.require_distinct()
+    tracer.functions.write_back()
+    guards = tracer.binder.finish([operand.code for operand in operands])
+    sources = tuple(operand.source for operand in operands)
+    examples = [operand.example for operand in operands]
+    return Trace(
         fusion,
-        tuple(operand.source for operand in operands),
+        sources,
         tracer.specialised,
-        tracer.binder.finish([operand.code for operand in operands]),
+        tracer.assumption,
+        guards,
+        guards.bind,
         result,
-        [operand.example for operand in operands],
+        examples,
     )
-    # It is in cycles, which would keep the caller's tensors alive for a while.
-    vars(tracer).clear()
-    if is_too_narrow:
-        return trace(function, args, kwargs, options, describe, DType.f64)
-    return finished
 
 
 def _parameter_names(function: Any, count: int) -> list[str]:
@@ -133,14 +159,18 @@ def _definition(function: Any) -> Location | None:
     return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
-def _explained(error: Exception, tracer: Tracer) -> FusionError:
+def _explained(error: BaseException, tracer: Tracer) -> FusionError:
+    if isinstance(error, FusionError):
+        return error
+    if isinstance(error.__cause__, FusionError):  # an attribute that the real tensor lacks too
+        return FusionError(error.__cause__.message, error.__cause__.hint)
     message, hint = f"{type(error).__name__}: {error}".removesuffix(": "), None
     name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
     if name and name[1] in tracer.unset:
         message, hint = tracer.unset[name[1]].message, tracer.unset[name[1]].hint
     elif tracer.scopes:
         hint = "every side of a traced condition is traced, and a kernel cannot raise"
-    return FusionError(message, hint, failing_location(error))
+    return FusionError(message, hint)
 
 
 def _rebuilder(tree: Any, outputs: list[Traced]) -> Rebuild:
@@ -156,8 +186,7 @@ def _rebuilder(tree: Any, outputs: list[Traced]) -> Rebuild:
         if type(tree) is tuple:
             return lambda values: tuple([part(values) for part in parts])
         return lambda values: trees.rebuild(outline, [part(values) for part in parts])
-    is_plain = isinstance(tree, str | bytes | enum.Enum | None) or is_number(tree)
-    if not is_plain and not type(tree).__module__.startswith(("torch", "numpy")):
+    if not is_number(tree) and not is_constant(tree):
         raise FusionError(
             f"a fused function cannot return {describe_type(tree)}",
             hint="return tensors and plain values, alone or in tuples, lists, dicts or namedtuples",

@@ -24,11 +24,15 @@ def unsupported(spelling: str, known: Iterable[str] = ()) -> FusionError:
     )
 
 
+def is_method(name: str) -> bool:
+    return name in METHODS or (name.endswith("_") and name[:-1] in METHODS)
+
+
 def find_method(name: str) -> Callable[..., Any]:
     """`Tensor.<name>`. Each method has a form with a trailing underscore that works in place."""
     if name in METHODS:
         return METHODS[name]
-    if name.endswith("_") and name[:-1] in METHODS:
+    if is_method(name):
         return functools.partial(_in_place, METHODS[name[:-1]])
     raise unsupported(f"Tensor.{name}", METHODS)
 

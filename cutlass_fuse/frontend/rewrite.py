@@ -1,4 +1,4 @@
-"""Rewrites a function's AST to call `hooks`, which the code knows as `__cf__`.
+"""Rewrites the control flow in a function's AST to call `hooks`, which it knows as `__cf__`.
 
 On Python values the result does what the original does. Statements stay inline, so variables keep
 their scopes. `return`, `break` and `continue` become flags that guard what follows them, because
@@ -17,11 +17,6 @@ Definition = TypeVar("Definition", bound=ast.FunctionDef | ast.Lambda)
 Node = TypeVar("Node", bound=ast.AST)
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-_ARITHMETIC: dict[type, str] = {
-    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow",
-    ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.BitOr: "or",
-}  # fmt: skip
-_READ_THE_FRAME = ("locals", "vars", "globals", "dir")
 
 
 def rewrite(function: Definition) -> Definition:
@@ -95,8 +90,7 @@ class _Expressions(ast.NodeTransformer):
     def _leave(self, node: ast.AST) -> ast.AST:
         return node
 
-    visit_ClassDef = visit_AsyncFunctionDef = visit_MatchValue = visit_MatchClass = _leave
-    visit_MatchMapping = visit_arg = _leave
+    visit_ClassDef = visit_AsyncFunctionDef = visit_arg = _leave
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         parameters = node.args.posonlyargs + node.args.args
@@ -104,36 +98,11 @@ class _Expressions(ast.NodeTransformer):
         vars(node)["hooked"] = True
         return self.generic_visit(node)
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        self.generic_visit(node)
-        if isinstance(node.ctx, ast.Load):
-            return _hook("attribute", node, node.value, _placed(ast.Constant(node.attr), node))
-        node.value = _hook("attribute_target", node, node.value)
-        return node
-
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        self.generic_visit(node)
-        hook = "subscripted" if isinstance(node.ctx, ast.Load) else "item_target"
-        node.value = _hook(hook, node, node.value)
-        return node
-
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        name = node.func.id if isinstance(node.func, ast.Name) else None
-        if name == "super" and not node.args and self._receiver:  # It may now be in a lambda.
+        is_super = isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args
+        if is_super and self._receiver:  # It may now be in a lambda.
             return _parsed(f"super(__class__, {self._receiver})", node)[0].value  # type: ignore[no-any-return]
-        if name in ("eval", "exec") or (name in _READ_THE_FRAME and not node.args):
-            return node
-        call = _hook("call", node, node.func, *node.args)
-        call.keywords = node.keywords
-        return call
-
-    def _container(self, node: ast.expr) -> ast.AST:
-        self.generic_visit(node)
-        is_target = not isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-        return node if is_target else _hook("made", node, node)
-
-    visit_List = visit_Dict = visit_ListComp = visit_DictComp = _container
+        return self.generic_visit(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         self.generic_visit(node)
@@ -149,22 +118,6 @@ class _Expressions(ast.NodeTransformer):
         for value in reversed(node.values[:-1]):
             result = _hook(hook, node, value, _lambda(result))
         return result
-
-    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        self.generic_visit(node)
-        if type(node.op) not in _ARITHMETIC:
-            return node
-        name = _placed(ast.Constant(_ARITHMETIC[type(node.op)]), node)
-        return _hook("arithmetic", node, name, node.left, node.right)
-
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        self.generic_visit(node)
-        if not isinstance(node.target, ast.Name) or type(node.op) not in _ARITHMETIC:
-            return node
-        target = _placed(ast.Name(node.target.id, ast.Load()), node.target)
-        name = _placed(ast.Constant("i" + _ARITHMETIC[type(node.op)]), node)
-        value = _hook("arithmetic", node, name, target, node.value)
-        return ast.copy_location(ast.Assign([node.target], value), node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)

@@ -1,4 +1,4 @@
-"""Finds a function's source, and compiles its rewritten form."""
+"""Finds a function's source, and compiles the code that is traced in its place."""
 
 import __future__
 
@@ -11,18 +11,25 @@ from types import CodeType
 from typing import Any
 
 from cutlass_fuse.frontend.bytecode import fingerprint, names_in
+from cutlass_fuse.frontend.instrument import instrumented
+from cutlass_fuse.frontend.locations import is_library
 from cutlass_fuse.frontend.rewrite import rewrite
 
 Definition = ast.FunctionDef | ast.Lambda
 
 
-def rewritten(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
-    """The code with hooks for reads, calls and control flow, or None if its source is not found."""
+def traceable(code: CodeType, namespace: dict[str, Any]) -> CodeType:
+    """The code with hooks. Those for control flow on tensors need its source."""
     linecache.lazycache(code.co_filename, namespace)
-    return _rewritten(code, code.co_filename)  # Code objects compare equal across files.
+    # Code objects compare equal across files.
+    return _traceable(code, code.co_filename, is_library(namespace.get("__name__")))
 
 
 @functools.lru_cache(maxsize=1024)
+def _traceable(code: CodeType, filename: str, in_library: bool) -> CodeType:
+    return instrumented(code if in_library else _rewritten(code, filename) or code)
+
+
 def _rewritten(code: CodeType, filename: str) -> CodeType | None:
     linecache.checkcache(filename)
     candidates = _definitions("".join(linecache.getlines(filename))).get(code.co_firstlineno, [])

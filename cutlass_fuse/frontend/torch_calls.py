@@ -14,6 +14,7 @@ from cutlass_fuse.frontend.library.pointwise import to
 from cutlass_fuse.frontend.library.reductions import matrix_or_vector_norm
 from cutlass_fuse.frontend.numbers import concrete, is_number
 from cutlass_fuse.frontend.promotion import as_traced, lifted
+from cutlass_fuse.frontend.purity import Role, role_of
 from cutlass_fuse.frontend.registry import FUNCTIONS, find_method, unsupported
 from cutlass_fuse.frontend.tracer import active, current, tracing
 from cutlass_fuse.frontend.values import Traced
@@ -44,7 +45,7 @@ def _replacements() -> dict[int, Callable[..., Any]]:
     table[id(torch.nn.functional.softmax)] = functools.partial(_softmax, "softmax")
     table[id(torch.nn.functional.log_softmax)] = functools.partial(_softmax, "log_softmax")
     table[id(torch.linalg.norm)] = matrix_or_vector_norm
-    table[id(torch.is_tensor)] = lambda value: isinstance(value, Traced | torch.Tensor)
+    table[id(torch.is_tensor)] = lambda value: isinstance(value, Traced) and value.is_torchs
     table[id(torch.is_grad_enabled)] = _is_grad_enabled
     table[id(torch.autocast)] = _autocast
     for limits in (torch.finfo, torch.iinfo):  # `x.dtype` is NumPy's if `x` is.
@@ -69,12 +70,26 @@ def _softmax(
 
 
 def _is_grad_enabled() -> bool:
-    tracer, enabled = current(), sys.modules["torch"].is_grad_enabled
-    tracer.binder.require(f"{tracer.binder.refer(enabled)}() is {tracer.grad_enabled}")
-    return tracer.grad_enabled and enabled()
+    return current().caller_enables_grad() and sys.modules["torch"].is_grad_enabled()
 
 
-def _limits(limits: Any, dtype: Any = "f32") -> Any:
+def read_torch_state(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A function such as `torch.get_default_dtype`, which is repeated on each call."""
+    tracer = current()
+    if any(isinstance(x, Traced) for x in trees.leaves((args, kwargs))):
+        raise unsupported(f"torch.{function.__name__}", FUNCTIONS)
+    is_hidden = tracer.options.autocast and not sys.modules["torch"]._C._is_any_autocast_enabled()
+    if is_hidden and "autocast" in function.__name__:
+        raise FusionError(
+            "the state of autocast is not known under `torch.compile`",
+            hint="ask outside the fused function, and pass the answer as an argument",
+        )
+    return tracer.outside.repeat(function, *args, **kwargs)
+
+
+def _limits(limits: Any, dtype: Any = None) -> Any:
+    if dtype is None:
+        dtype = current().outside.repeat(sys.modules["torch"].get_default_dtype)
     return limits(getattr(sys.modules["torch"], as_dtype(dtype).long_name))
 
 
@@ -95,7 +110,7 @@ def _tensor(maker: Any, data: Any, **kwargs: Any) -> Any:
             if maker.__name__ == "as_tensor"
             else to(data.detach(), **kwargs).clone()
         )
-    return _run_now(maker, (data,), kwargs)
+    return call_factory(maker, (data,), kwargs)
 
 
 def call_torch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -107,19 +122,28 @@ def call_torch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return getattr(lifted(args[0]), function.__self__.__name__)
     if getattr(function, "__qualname__", "").startswith(("Tensor.", "TensorBase.")):
         return getattr(lifted(args[0]), name)(*args[1:], **kwargs)
-    tensor_types = Traced | sys.modules["torch"].Tensor
-    is_random = name.startswith("rand") or name == "normal"
-    if is_random or any(isinstance(x, tensor_types) for x in trees.leaves((args, kwargs))):
-        raise unsupported(f"torch.{name}", FUNCTIONS)
-    return _run_now(function, args, kwargs)
+    raise unsupported(f"torch.{name}", FUNCTIONS)
 
 
-def _run_now(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_factory(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a function that reads no tensor, such as `torch.linspace`. Its result is an input."""
+    torch, outside = sys.modules["torch"], current().outside
+    if any(isinstance(x, Traced) for x in trees.leaves((args, kwargs))):
+        raise unsupported(f"torch.{function.__name__}", FUNCTIONS)
+    if kwargs.get("dtype") is None:
+        outside.repeat(torch.get_default_dtype)
+    if kwargs.get("device") is None:
+        outside.repeat(_default_device)
     args, kwargs = trees.map_leaves(concrete, (args, kwargs))
     with tracing(None):
         result = function(*args, **kwargs)
     return trees.map_leaves(_owned, result)
+
+
+def _default_device() -> str:
+    """As `torch.get_default_device`, which takes microseconds. Only a mode can change it."""
+    torch = sys.modules["torch"]
+    return str(torch.empty(0).device) if torch._C._len_torch_function_stack() else "cpu"
 
 
 def _owned(value: Any) -> Any:
@@ -130,7 +154,7 @@ def _owned(value: Any) -> Any:
 @functools.cache
 def _mode_class() -> Any:
     def intercept(self: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if active() is None:
+        if active() is None or role_of(function) in (Role.PURE, Role.HOLDS):
             return function(*args, **(kwargs or {}))
         return call_torch(function, args, kwargs or {})
 
@@ -148,3 +172,7 @@ def intercepting() -> Iterator[None]:
     current().grad_enabled = torch.is_grad_enabled()
     with torch.enable_grad(), _mode_class()():
         yield
+        if not torch.is_grad_enabled():
+            raise FusionError(
+                "a fused function cannot leave gradients turned off", "use `with torch.no_grad():`"
+            )

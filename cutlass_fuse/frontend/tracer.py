@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,20 +12,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cutlass_fuse.dtypes import DType
-from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend.binding import Binder, Path, Source
+from cutlass_fuse.errors import FusionError, Location
+from cutlass_fuse.frontend.binding import Argument, Binder, Path, Source
 from cutlass_fuse.ir.builder import IrBuilder
-from cutlass_fuse.ir.nodes import Shape, Val
+from cutlass_fuse.ir.nodes import Shape, Val, exprs_for
 from cutlass_fuse.specs import TensorSpec
 
 if TYPE_CHECKING:
+    from cutlass_fuse.frontend.changes import Changes
     from cutlass_fuse.frontend.functions import Functions
+    from cutlass_fuse.frontend.identity import Keys
     from cutlass_fuse.frontend.outside import Outside
     from cutlass_fuse.frontend.values import Traced
 
 MAX_OPS = 20_000
 
 Describe = Callable[[Any], TensorSpec | None]
+Assumption = tuple[str, Location | None]  # a question that was answered for a `TensorSpec`
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,9 @@ class Scope:
     mask: Traced
     is_loop: bool
     serial: int
+    variables: set[str]  # those that may be assigned here
     # Older tensors changed in place here, each with the value that it had before. By id.
     changed: dict[int, tuple[Traced, Val]] = field(default_factory=dict)
-    # Lists and dicts made here, which are therefore free to change. By id.
-    containers: dict[int, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Tracer:
 
     outside: Outside
     functions: Functions
+    changes: Changes
+    keys: Keys
 
     def __init__(self, options: TraceOptions, describe: Describe, python_float: DType) -> None:
         self.options = options
@@ -80,8 +84,13 @@ class Tracer:
         self.seed: Val | None = None
         self.draws = 0
         self.unset: dict[str, FusionError] = {}  # why control flow left a variable without a value
-        self.example: Any = None  # the first tensor seen: the others are of its library and device
-        self.example_has_axes = False  # torch lets one without them be on the CPU, beside a GPU's
+        self.refusal: BaseException | None = None  # the first that the function has caught
+        self.assumption: Assumption | None = None
+        self.example: Operand | None = None  # a tensor on the device where the call runs
+        self._example_rank = (False, False, False)
+        self._in_torch: dict[Val, bool] = {}  # for each tensor among the inputs
+        # Whether new tensors are torch's: yes if any argument is, or else if the first input is.
+        self.speaks_torch = "torch" in sys.modules
         self.python_float = python_float  # what holds a Python float that differs between elements
         self.holds_python_floats = False
         self.grad_enabled = True  # for the caller; tracing itself starts with gradients on
@@ -100,9 +109,37 @@ class Tracer:
         self.operands[value] = operand
         return value
 
-    def open_scope(self, mask: Traced, is_loop: bool = False) -> None:
+    def tensor_input(self, spec: TensorSpec, label: str, operand: Operand) -> Val:
+        torch = sys.modules.get("torch")
+        in_torch = torch is not None and isinstance(operand.example, torch.Tensor | TensorSpec)
+        if not self._in_torch or (in_torch and isinstance(operand.source, Argument)):
+            self.speaks_torch = in_torch
+        with tracing(None):
+            on_cpu = "cpu" in str(getattr(operand.example, "device", "cpu")).lower()
+        rank = (not on_cpu, in_torch, isinstance(operand.source, Argument))
+        if self.example is None or rank > self._example_rank:  # A CPU scalar may join a GPU's call.
+            self.example, self._example_rank = operand, rank
+        value = self.input(spec.dtype, spec.shape, label, operand)
+        self._in_torch[value] = in_torch
+        return value
+
+    def is_torchs(self, value: Val) -> bool:
+        """Whether eager code would hold `value` in a torch tensor: if any that it reads is one."""
+        if (not self.speaks_torch) not in self._in_torch.values():
+            return self.speaks_torch
+        read = {value, *(operand for expr in exprs_for([value]) for operand in expr.inputs)}
+        return max(
+            (self._in_torch[x] for x in read & self._in_torch.keys()), default=self.speaks_torch
+        )
+
+    def caller_enables_grad(self) -> bool:
+        read = self.binder.refer(sys.modules["torch"].is_grad_enabled)
+        self.binder.require(f"{read}() is {self.grad_enabled}")
+        return self.grad_enabled
+
+    def open_scope(self, mask: Traced, variables: Iterable[str], is_loop: bool = False) -> None:
         self.serial += 1
-        self.scopes.append(Scope(mask, is_loop, self.serial))
+        self.scopes.append(Scope(mask, is_loop, self.serial, set(variables)))
 
     def check_size(self, adding: int = 0) -> None:
         if len(self.builder.fusion.exprs) + adding > MAX_OPS or self.calls > 5 * MAX_OPS:
@@ -110,12 +147,6 @@ class Tracer:
                 f"the program has more than {MAX_OPS} operations",
                 hint="fuse smaller functions, or write a long loop with `cf.range`",
             )
-
-    @property
-    def speaks_torch(self) -> bool:
-        """Whether `.dtype` should give torch's dtypes, as opposed to NumPy's."""
-        torch = sys.modules.get("torch")
-        return torch is not None and isinstance(self.example, torch.Tensor | TensorSpec | None)
 
 
 _ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)

@@ -125,9 +125,13 @@ class Traced:
         return self._value.ndim
 
     @property
+    def is_torchs(self) -> bool:
+        return current().is_torchs(self._value)
+
+    @property
     def dtype(self) -> Any:
-        """As the library of the caller's tensors spells it."""
-        if current().speaks_torch:
+        """As its library spells it."""
+        if self.is_torchs:
             return getattr(sys.modules["torch"], self.element.long_name)
         return self.element.numpy
 
@@ -135,8 +139,9 @@ class Traced:
     def device(self) -> Any:
         tracer = current()
         with tracing(None):
-            device = getattr(tracer.example, "device", "cpu")
-            return sys.modules["torch"].device(device) if tracer.speaks_torch else device
+            device = getattr(tracer.example and tracer.example.example, "device", "cpu")
+            is_name = isinstance(device, str) and tracer.speaks_torch
+            return sys.modules["torch"].device(device) if is_name else device
 
     @property
     def is_cuda(self) -> bool:
@@ -148,7 +153,7 @@ class Traced:
 
     @property
     def mT(self) -> Traced:
-        return self.transpose(-2, -1)
+        return self.swapaxes(-2, -1)
 
     @property
     def data(self) -> Traced:
@@ -215,10 +220,10 @@ class Traced:
 
 
 def _call_method(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if "axis" in kwargs and not current().speaks_torch:  # `x.max(axis=1)` on a NumPy array
-        from cutlass_fuse.frontend.numpy_calls import RENAMED
+    if not current().in_op and not args[0].is_torchs:
+        from cutlass_fuse.frontend.numpy_calls import array_method
 
-        method = RENAMED.get(name, method)
+        method = array_method(name, args[0], args[1:], kwargs) or method
     return method(*args, **kwargs)
 
 

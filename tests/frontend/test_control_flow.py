@@ -1,5 +1,6 @@
 """Control flow on traced values, against Python running the same function on each element."""
 
+import collections
 import contextlib
 import math
 
@@ -197,6 +198,16 @@ def assigns_nonlocal(x, y):
         if x > 2:
             return 0
     return total
+
+
+@scalar_function
+def changes_what_its_branch_made(x, y):
+    if x > 0:
+        steps, parts = iter([1, 2, 3]), collections.deque([y])
+        parts.appendleft(next(steps) * x)
+        for part, step in zip(parts, steps, strict=True):
+            y = y + part * step + assigns_nonlocal(x, y)
+    return y
 
 
 @pytest.mark.parametrize("function", SCALAR_FUNCTIONS, ids=lambda f: f.__name__)

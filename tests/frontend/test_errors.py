@@ -1,5 +1,6 @@
 """What is not supported is refused, with the user's line and a way out."""
 
+import collections
 import random
 import subprocess
 import sys
@@ -144,6 +145,61 @@ def extends(x):
         parts += [x]  # here
 
 
+def advances(x):
+    steps = iter([1, 2])
+    if x > 0:
+        x = x * next(steps)  # here
+
+
+def exhausts(x):
+    steps = (n for n in (1, 2))
+    return x * sum(steps) if x > 0 else x  # here
+
+
+def resumes(x):
+    steps = iter([1, 2, 3])
+    for step in steps:
+        if x > step:
+            break
+    return x * next(steps, 0)  # here
+
+
+def queues(x):
+    parts = collections.deque()
+    if x > 0:
+        parts.appendleft(x)  # here
+
+
+def fills(x):
+    table = np.zeros(6)
+    if x > 0:
+        np.add(table, 1, out=table)  # here
+
+
+def counts(x):
+    def counter():
+        count = 0
+
+        def step():
+            nonlocal count
+            count += 1
+
+        return step
+
+    step = counter()
+    if x > 0:
+        step()  # here
+
+
+def hides_an_unset_variable(x):
+    if x > 0:
+        y = x
+    try:
+        return y  # here
+    except NameError:
+        return x
+
+
 def stores(x):
     STATE.last = x  # here
 
@@ -186,6 +242,13 @@ def too_long(x):
         (raises, "a kernel cannot raise"),
         (appends, "only the elements that get here"),
         (extends, "only the elements that get here"),
+        (advances, "only the elements that get here"),
+        (exhausts, "only the elements that get here"),
+        (resumes, "only the elements that get here"),
+        (queues, "only the elements that get here"),
+        (fills, "only the elements that get here"),
+        (counts, "only the elements that get here"),
+        (hides_an_unset_variable, "`y` is set on only one side"),
         (stores, "lives outside"),
         (reduces_in_a_loop, "element by element"),
         (multiplies_in_a_loop, "unroll the loop"),

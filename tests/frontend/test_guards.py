@@ -236,6 +236,21 @@ def test_assignments_outside_happen_as_in_python():
     assert_same([fused(X), fused(X), fused(X)], [X, X * 2, X * 3])
 
 
+def test_an_assignment_is_not_skipped_when_its_variable_is_reset():
+    state = None
+
+    def f(x):
+        nonlocal state
+        state = "called"
+        return x
+
+    fused = cf.fuse(f)
+    for _ in range(3):
+        state = None
+        fused(X)
+        assert state == "called"
+
+
 def test_a_cached_helper_keeps_real_tensors():
     @functools.cache
     def table(n):
