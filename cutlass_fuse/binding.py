@@ -108,7 +108,8 @@ class Binder:
         like = _example(args, kwargs) if entry.needs_like else None
         if entry.seeds:
             _draw_seeds(operands, entry.seeds, like)
-        return Bound(entry.runner, operands, entry.trace, like)
+        # A namedtuple's own constructor is a Python function, and this runs on every call.
+        return tuple.__new__(Bound, (entry.runner, operands, entry.trace, like))
 
     def _bind_items(self, items: list[tuple[Arguments, Keywords]], autocast: Hashable) -> Bound:
         entries, seeds = [], []

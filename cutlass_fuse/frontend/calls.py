@@ -15,7 +15,7 @@ from types import (
 from typing import Any
 
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend import attributes, builtin_calls, native_calls, proxies, trees
+from cutlass_fuse.frontend import attributes, builtin_calls, native_calls, operators, proxies, trees
 from cutlass_fuse.frontend.constants import is_constant, is_python_class
 from cutlass_fuse.frontend.numbers import HostNumber
 from cutlass_fuse.frontend.outside import unbound
@@ -77,7 +77,7 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
     if kind in (MethodDescriptorType, WrapperDescriptorType):
         if function is vars(type)["__call__"]:
             return _construct(args[0], args[1:], kwargs)
-        return native_calls.call_method(function, *args, **kwargs)
+        return operators.call_method(function, *args, **kwargs)
     if kind.__module__ == "cutlass_fuse.function":
         return _call_fused(function, args, kwargs)
     if kind is _CACHED:

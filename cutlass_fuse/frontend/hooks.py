@@ -14,8 +14,9 @@ from cutlass_fuse.frontend.identity import identical
 from cutlass_fuse.frontend.locations import traced_frame
 from cutlass_fuse.frontend.loops import Loop
 from cutlass_fuse.frontend.merging import RESULT, RETURNED, UNSET, read_variables
-from cutlass_fuse.frontend.native_calls import made, operate
+from cutlass_fuse.frontend.native_calls import made
 from cutlass_fuse.frontend.numbers import HostNumber, concrete
+from cutlass_fuse.frontend.operators import operate
 from cutlass_fuse.frontend.proxies import Proxy, proxied, proxied_within, proxy, truth
 from cutlass_fuse.frontend.tracer import active, current, tracing
 from cutlass_fuse.frontend.values import Traced
