@@ -97,7 +97,7 @@ def run(function: Any, prepare: Callable[[Any], Any], args: Any, kwargs: Any) ->
 
 def call_pure(function: Any, args: Any, kwargs: Any) -> Any:
     module, _, name = name_of(function).rpartition(".")
-    if module == "_operator" and f"__{name.strip('_')}__" in proxies.SPECIAL_METHODS:
+    if module == "_operator" and f"__{name.strip('_')}__" in proxies.SPECIAL_METHODS and not kwargs:
         return operators.operate(function, *args)
     if (module == "math" or isinstance(function, np.ufunc)) and not kwargs:
         if all(map(is_number, args)):

@@ -84,7 +84,11 @@ def attribute(tensor: Traced, name: str) -> Any:
         return _NumpySize(tensor)
     if _is_real(tensor) and name in getattr(outside.real(tensor), "__dict__", ()):
         return outside.attribute(tensor, name)
-    if name in _PROPERTIES or is_method(name):
+    if (
+        name in _PROPERTIES
+        or is_method(name)
+        or (name[:2] == "__" and callable(vars(Traced).get(name)))
+    ):
         return getattr(tensor, name)
     if name == "requires_grad" and tensor.is_torchs:
         return _requires_grad(tensor)
@@ -98,7 +102,7 @@ def attribute(tensor: Traced, name: str) -> Any:
 def _device(tensor: Traced) -> Any:
     """The signature fixes the devices of the arguments. Those of other tensors need guards."""
     tracer = current()
-    operand = tracer.operands[tensor.value] if _is_real(tensor) else tracer.example
+    operand = tracer.operands[tensor.value] if _is_real(tensor) else tracer.leader
     if operand is None or isinstance(operand.example, TensorSpec):
         return tensor.device
     with tracing(None):

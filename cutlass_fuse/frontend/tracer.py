@@ -86,8 +86,8 @@ class Tracer:
         self.unset: dict[str, FusionError] = {}  # why control flow left a variable without a value
         self.refusal: BaseException | None = None  # the first that the function has caught
         self.assumption: Assumption | None = None
-        self.example: Operand | None = None  # a tensor on the device where the call runs
-        self._example_rank = (False, False, False)
+        self.leader: Operand | None = None  # a tensor on the device where the call runs
+        self._leader_rank = (False, False, False)
         self._in_torch: dict[Val, bool] = {}  # for each tensor among the inputs
         # Whether new tensors are torch's: yes if any argument is, or else if the first input is.
         self.speaks_torch = "torch" in sys.modules
@@ -117,11 +117,15 @@ class Tracer:
         with tracing(None):
             on_cpu = "cpu" in str(getattr(operand.example, "device", "cpu")).lower()
         rank = (not on_cpu, in_torch, isinstance(operand.source, Argument))
-        if self.example is None or rank > self._example_rank:  # A CPU scalar may join a GPU's call.
-            self.example, self._example_rank = operand, rank
+        if self.leader is None or rank > self._leader_rank:  # A CPU scalar may join a GPU's call.
+            self.leader, self._leader_rank = operand, rank
         value = self.input(spec.dtype, spec.shape, label, operand)
         self._in_torch[value] = in_torch
         return value
+
+    @property
+    def example(self) -> Any:
+        return self.leader and self.leader.example
 
     def is_torchs(self, value: Val) -> bool:
         """Whether eager code would hold `value` in a torch tensor: if any that it reads is one."""

@@ -139,7 +139,7 @@ class Traced:
     def device(self) -> Any:
         tracer = current()
         with tracing(None):
-            device = getattr(tracer.example and tracer.example.example, "device", "cpu")
+            device = getattr(tracer.example, "device", "cpu")
             is_name = isinstance(device, str) and tracer.speaks_torch
             return sys.modules["torch"].device(device) if is_name else device
 

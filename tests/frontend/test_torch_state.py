@@ -94,6 +94,7 @@ ACCEPTED = [
     "with torch.inference_mode(), torch.autocast('cpu', enabled=False): return x.exp()",
     "return torch.utils.checkpoint.checkpoint(elu, x, use_reentrant=False)",
     "return torch.utils._pytree.tree_map(torch.tanh, [x])[0]",
+    "return x.__rsub__(1) + torch.Tensor.__rmul__(x, 2) + x.__len__()",
     "torch._assert(x.ndim == 2, 'a')\ntorch._check(len(x) > 0)\nreturn x",
     "torch.jit.is_scripting() + torch.compiler.is_compiling() + torch.is_tensor(x) + torch.pi",
     "torch.cuda.is_available() + torch.distributed.is_initialized()",
