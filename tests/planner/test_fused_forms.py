@@ -192,7 +192,7 @@ def test_store_by_heads(device, sequence):
 REDUCTIONS = {
     "several": lambda y: (y.sum(-1), y.amax(-1), y.amin(-2), y.mean()),
     "positions": lambda y: (y.argmax(-1), y.flatten(0, 1).argmin(0)),
-    "variances": lambda y: (y.var(-1), y.var((0, 1)), y.var()),
+    "variances": lambda y: (y.var(dim=-1), y.var(dim=(0, 1)), cf.var(y)),
     "batch_and_rows": lambda y: y.logsumexp((0, 1)),
     "each_head": lambda y: y.view(3, 50, 3, 64).abs().amax(-1),
     "each_sequence": lambda y: y.relu().mean(1),

@@ -53,7 +53,7 @@ def rearranged(y, rng):
     if y.ndim < 2:
         return y
     axis = rng.randrange(y.ndim - 1)
-    return y.transpose(axis, axis + 1) if rng.random() < 0.6 else y.flatten(axis, axis + 1)
+    return y.swapaxes(axis, axis + 1) if rng.random() < 0.6 else y.flatten(axis, axis + 1)
 
 
 def with_operand(y, rng, pool):
@@ -72,7 +72,7 @@ def result_of(y, rng):
         return y
     axes = tuple({rng.randrange(y.ndim) for _ in range(rng.choice([1, 1, 2, 3]))})
     kinds = ["mean", "amax", "logsumexp"] + ["var"] * all(y.shape[axis] > 1 for axis in axes)
-    return getattr(y, rng.choice(kinds))(axes)
+    return getattr(y, rng.choice(kinds))(dim=axes)
 
 
 def program(draws):

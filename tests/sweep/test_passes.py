@@ -92,7 +92,7 @@ def test_layer_norm_about_a_large_mean(device, shape):
 
 def every_reduction(x, dim):
     exact = x.amax(dim), x.amin(dim), x.argmax(dim), x.argmin(dim)
-    return *exact, x.sum(dim), x.logsumexp(dim), x.var(dim)
+    return *exact, x.sum(dim), x.logsumexp(dim), x.var(dim=dim)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
