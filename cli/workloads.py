@@ -81,7 +81,7 @@ class Workload:
         arguments = self.arguments if arguments is None else arguments
         forced: dict[str, Any] = {} if self.split_k is None else {"split_k": self.split_k}
         try:
-            bound = cf.fuse(self.function, **forced).bind_specs(tuple(arguments), {})
+            bound = cf.fuse(self.function, **forced).bind(tuple(arguments), {})
         except FusionError:
             raise
         except Exception as error:  # The user's own function may raise anything.

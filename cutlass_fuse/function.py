@@ -92,18 +92,6 @@ class FusedFunction:
         return dispatch.call(self, args, kwargs, out)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-        """As `bind_specs`, for a torch graph, whose specs stand for tensors of any kind."""
-        bound = self.bind_specs(args, kwargs)
-        if bound.trace.assumption is not None:
-            question, location = bound.trace.assumption
-            raise FusionError(
-                f"{question} of an argument is not known under `torch.compile` or a dispatch mode",
-                "ask outside the fused function, and pass the answer as an argument",
-                location,
-            )
-        return bound
-
-    def bind_specs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         """The runner and operands of a call. A `TensorSpec` is taken for a plain tensor."""
         autocast = _torch_adapter().autocast_state() if sys.modules.get("torch") else None
         try:
@@ -115,7 +103,7 @@ class FusedFunction:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Bound, list[Any] | None]:
         out = None if self._owns_out else kwargs.pop("out", None)
-        bound = self.bind_specs(args, kwargs)
+        bound = self.bind(args, kwargs)
         return bound, None if out is None else bound.flatten(out)
 
     def fusion(self, /, *args: Any, **kwargs: Any) -> Fusion:
@@ -185,7 +173,7 @@ class FusedFunction:
         with _located():
             given, out = self._bind_with_out(args, kwargs)
             return precompile(
-                given, out, lambda resize: self.bind_specs(resize(args), resize(kwargs)), m, arch
+                given, out, lambda resize: self.bind(resize(args), resize(kwargs)), m, arch
             )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

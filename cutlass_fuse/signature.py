@@ -13,7 +13,7 @@ import numpy as np
 from cutlass_fuse.frontend.constants import is_keyed_by_value
 from cutlass_fuse.frontend.trees import map_leaves
 from cutlass_fuse.runtime.library import library_of
-from cutlass_fuse.specs import TensorSpec
+from cutlass_fuse.specs import GraphSpec, TensorSpec
 
 _Reader = Callable[[Any], object]
 
@@ -48,6 +48,8 @@ def _reader_for(value: object) -> _Reader:
         if sys.modules["cutlass_fuse.runtime.torch_adapter"].is_wrapper(type(value)):
             return _refuse
         return attrgetter("shape", "dtype", "device")
+    if isinstance(value, GraphSpec):
+        return attrgetter("shape", "dtype", "device", "requires_grad")
     if isinstance(value, TensorSpec):
         return attrgetter("shape", "dtype")
     if is_keyed_by_value(value):

@@ -49,3 +49,18 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, init=False)
+class GraphSpec(TensorSpec):
+    """A tensor of a torch graph. `requires_grad` is None while autograd does not record."""
+
+    device: str
+    requires_grad: bool | None
+
+    def __init__(
+        self, shape: Sequence[int], dtype: DType, device: str, requires_grad: bool | None
+    ) -> None:
+        super().__init__(shape, dtype)
+        object.__setattr__(self, "device", device)
+        object.__setattr__(self, "requires_grad", requires_grad)

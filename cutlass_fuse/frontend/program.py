@@ -23,7 +23,6 @@ from cutlass_fuse.frontend.outside import Outside
 from cutlass_fuse.frontend.promotion import describe_type, lifted
 from cutlass_fuse.frontend.torch_calls import intercepting
 from cutlass_fuse.frontend.tracer import (
-    Assumption,
     Describe,
     Operand,
     TraceOptions,
@@ -49,7 +48,6 @@ class Trace:
     fusion: Fusion
     sources: tuple[Source, ...]  # one for each input
     specialised: Mapping[Path, object]  # the number arguments whose values tracing needed
-    assumption: Assumption | None
     guards: Guards
     bind: Bind
     result: Rebuild
@@ -103,7 +101,7 @@ def _run(
     tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Trace | None:
     """None if Python's floats need a wider type."""
-    outside, names = tracer.outside, _parameter_names(function, len(args))
+    outside, names = tracer.outside, parameter_names(function, len(args))
     positional = [outside.argument(x, f"args[{i}]", (i,), names[i]) for i, x in enumerate(args)]
     keywords = {
         key: outside.argument(x, f"kwargs[{key!r}]", (key,), key) for key, x in kwargs.items()
@@ -136,7 +134,6 @@ def _run(
         fusion,
         sources,
         tracer.specialised,
-        tracer.assumption,
         guards,
         guards.bind,
         result,
@@ -144,7 +141,7 @@ def _run(
     )
 
 
-def _parameter_names(function: Any, count: int) -> list[str]:
+def parameter_names(function: Any, count: int) -> list[str]:
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
         names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.binding import Captured, Computed
-from cutlass_fuse.frontend.locations import calling_location
 from cutlass_fuse.frontend.numbers import Size
 from cutlass_fuse.frontend.registry import METHODS, is_method, unsupported
 from cutlass_fuse.frontend.tracer import current, tracing
 from cutlass_fuse.frontend.values import Sizes, Traced
 from cutlass_fuse.ir import nodes
 from cutlass_fuse.ir.pullback import active_values
-from cutlass_fuse.specs import TensorSpec
+from cutlass_fuse.specs import GraphSpec, TensorSpec
 
 _PROPERTIES = ("shape", "ndim", "dtype", "T", "mT", "data")
 
@@ -26,11 +26,13 @@ def _is_real(tensor: Traced) -> bool:
     return origin is not None and not isinstance(origin.real, TensorSpec)
 
 
-def _assume(question: str, *examples: object) -> None:
-    """A spec is taken for a plain CPU tensor, which under `torch.compile` it may not be."""
-    tracer = current()
-    if tracer.assumption is None and any(isinstance(x, TensorSpec) for x in examples):
-        tracer.assumption = question, calling_location()
+def _check_known(question: str, *examples: object) -> None:
+    """A graph hides a tensor's class and attributes. A user's own spec is a plain tensor."""
+    if any(isinstance(x, GraphSpec) for x in examples):
+        raise FusionError(
+            f"{question} of an argument is not known under `torch.compile` or a dispatch mode",
+            hint="ask outside the fused function, and pass the answer as an argument",
+        )
 
 
 def _plain_type(value: Traced | Sizes) -> Any:
@@ -41,7 +43,7 @@ def _plain_type(value: Traced | Sizes) -> Any:
 
 def type_of(value: Traced | Sizes) -> type:
     outside = current().outside
-    _assume("the type", outside.real(value))
+    _check_known("the type", outside.real(value))
     is_real = isinstance(value, Traced) and _is_real(value)
     kind: type = outside.repeat(type, value) if is_real else _plain_type(value)
     return kind
@@ -54,7 +56,7 @@ def is_instance(tensor: Traced, kinds: Any) -> bool:
     if _is_real(tensor) and not (is_plain and tensor.is_torchs):
         return bool(outside.repeat(isinstance, tensor, kinds))
     if not is_plain and _has_subclass(plain, kinds):
-        _assume("the type", outside.real(tensor))
+        _check_known("the type", outside.real(tensor))
     return is_plain
 
 
@@ -69,7 +71,7 @@ def has_attribute(tensor: Traced, name: str) -> bool:
     if _is_real(tensor):
         return bool(current().outside.repeat(hasattr, tensor, name))
     if not hasattr(_plain_type(tensor), name):
-        _assume(f"`{name}`", current().outside.real(tensor))
+        _check_known(f"`{name}`", current().outside.real(tensor))
     return hasattr(_plain_type(tensor), name)
 
 
@@ -78,7 +80,6 @@ def attribute(tensor: Traced, name: str) -> Any:
     if name == "device":
         return _device(tensor)
     if name == "is_cuda":
-        _assume("`is_cuda`", *(each.example for each in current().operands.values()))
         return "cuda" in str(_device(tensor)).lower()
     if name == "size" and not tensor.is_torchs:
         return _NumpySize(tensor)
@@ -124,12 +125,14 @@ def _requires_grad(tensor: Traced) -> bool:
         if not isinstance(operand.source, Computed)
         and tensor.value in active_values(exprs, [value])
     ]
-    _assume("`requires_grad`", *(operand.example for operand in inputs))
+    examples = [operand.example for operand in inputs]
+    hidden = (x for x in examples if getattr(x, "requires_grad", False) is None)
+    _check_known("`requires_grad`", *hidden)
     if not inputs or (tensor.base is None and not tracer.caller_enables_grad()):  # unlike a view
         return False
     flags = [f"getattr({operand.code}, 'requires_grad', False)" for operand in inputs]
     with tracing(None):
-        answer = any(getattr(operand.example, "requires_grad", False) for operand in inputs)
+        answer = any(getattr(x, "requires_grad", False) for x in examples)
     tracer.binder.require(f"({' or '.join(flags)}) is {answer}")
     return answer
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cutlass_fuse.dtypes import DType
-from cutlass_fuse.errors import FusionError, Location
+from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.binding import Argument, Binder, Path, Source
 from cutlass_fuse.ir.builder import IrBuilder
 from cutlass_fuse.ir.nodes import Shape, Val, exprs_for
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 MAX_OPS = 20_000
 
 Describe = Callable[[Any], TensorSpec | None]
-Assumption = tuple[str, Location | None]  # a question that was answered for a `TensorSpec`
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,6 @@ class Tracer:
         self.draws = 0
         self.unset: dict[str, FusionError] = {}  # why control flow left a variable without a value
         self.refusal: BaseException | None = None  # the first that the function has caught
-        self.assumption: Assumption | None = None
         self.leader: Operand | None = None  # a tensor on the device where the call runs
         self._leader_rank = (False, False, False)
         self._in_torch: dict[Val, bool] = {}  # for each tensor among the inputs

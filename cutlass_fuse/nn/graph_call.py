@@ -16,7 +16,7 @@ from cutlass_fuse.errors import FusionError
 from cutlass_fuse.function import FUNCTIONS, FusedFunction
 from cutlass_fuse.nn.autograd import Differentiated
 from cutlass_fuse.runtime import Runner
-from cutlass_fuse.specs import TensorSpec
+from cutlass_fuse.specs import GraphSpec, TensorSpec
 
 
 class TensorType(NamedTuple):
@@ -49,6 +49,7 @@ class Signature:
     wanted: tuple[int, ...]
     is_recording: bool
     autocast: DType | None
+    device: str
 
     @property
     def tensors(self) -> list[TensorType]:
@@ -58,7 +59,10 @@ class Signature:
         self, sizes: Sequence[int], integers: Sequence[int], floats: Sequence[float]
     ) -> "Traced":
         shapes = split_shapes(sizes, self.tensors)
-        specs = [TensorSpec(shape, x.dtype) for shape, x in zip(shapes, self.tensors, strict=True)]
+        specs = [
+            GraphSpec(shape, x.dtype, self.device, self._requires_grad(slot))
+            for slot, (shape, x) in enumerate(zip(shapes, self.tensors, strict=True))
+        ]
         queues = {TensorType: iter(specs), int: iter(integers), float: iter(floats)}
         kinds = (
             x if x is int or x is float else type(x) if type(x) is TensorType else None
@@ -68,15 +72,19 @@ class Signature:
             next(queues[kind]) if kind else x for kind, x in zip(kinds, self.leaves, strict=True)
         ]
         args, kwargs = self.structure.unflatten(values)
-        # Compiled graphs run with autocast off, so the function carries the state it was called in.
-        with torch._C._DisableAutocast():
+        # Operators run with autocast and gradients off, so this restores the state of the call.
+        with torch._C._DisableAutocast(), torch.set_grad_enabled(self.is_recording):
             bound = self._function().bind(args, kwargs)
-        if self.is_recording and any(getattr(x, "requires_grad", False) for x in bound.operands):
+        captured = (x for x in bound.operands if isinstance(x, torch.Tensor))
+        if self.is_recording and any(x.requires_grad for x in captured):
             raise FusionError(
                 "the function captures a tensor that requires a gradient, which a graph cannot see",
                 hint="under torch.compile and dispatch modes, pass it as an argument",
             )
         return Traced(bound, specs, self.wanted)
+
+    def _requires_grad(self, slot: int) -> bool | None:
+        return slot in self.wanted if self.is_recording else None
 
     def _function(self) -> FusedFunction:
         function = FUNCTIONS[self.handle]

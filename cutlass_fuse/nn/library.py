@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from cutlass_fuse.dtypes import as_dtype
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend.program import _parameter_names as parameter_names
+from cutlass_fuse.frontend.program import parameter_names
 from cutlass_fuse.function import FUNCTIONS
 from cutlass_fuse.nn.autograd import refuse_second_derivative
 from cutlass_fuse.nn.extents import example_of, symbolic_extents
@@ -54,7 +54,8 @@ def call_in_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     device = _device_of(tensors)
     wanted = tuple(slot for slot, tensor in enumerate(tensors) if is_recording([tensor]))
     autocast = dict(autocast_state() or ()).get(device.type)
-    signature = Signature(handle, structure, kinds, wanted, torch.is_grad_enabled(), autocast)
+    recording = torch.is_grad_enabled()
+    signature = Signature(handle, structure, kinds, wanted, recording, autocast, str(device))
 
     traced, extents = _trace_symbolically(signature, _sizes_of(tensors), integers, floats)
     if traced.layout.seeds and wanted and torch.compiler.is_compiling() and _memory_budget() < 1:

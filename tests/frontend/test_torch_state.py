@@ -163,7 +163,7 @@ def test_a_factory_follows_the_default_device():
 def test_a_graph_cannot_answer_for_a_tensor(question):
     fused = cf.fuse(lambda x: x * question(x))
     assert fused.fusion(cf.TensorSpec((3,), "f32")).outputs[0].shape == (3,)
-    with FakeTensorMode(), pytest.raises(cf.FusionError, match="of an argument is not known"):
+    with FakeTensorMode(), torch.no_grad(), pytest.raises(cf.FusionError, match="is not known"):
         fused(torch.ones(3))
 
 
