@@ -32,6 +32,12 @@ def _share(a: Any, b: Any) -> Any:
     return 0.5 * (a - b).sign() + 0.5
 
 
+def _angle_partials(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Those of `atan2`. At the origin they are 0, as in torch."""
+    square = a * a + b * b
+    return (b / square).where(square != 0, 0), (-a / square).where(square != 0, 0)
+
+
 def _predicate(name: str, reference: np.ufunc, cuda: str, *aliases: str, doc: str = "") -> Op:
     doc = doc or f"`{cuda.format('a', 'b')}`"
     return Op(
@@ -121,6 +127,8 @@ LOGICAL_NOT = _predicate("logical_not", np.logical_not, "!{0}", doc="Whether x i
 ISNAN = Op("isnan", 1, np.isnan, "Whether x is NaN", kinds=ANY, result=DType.bool)
 ISINF = Op("isinf", 1, np.isinf, "Whether x is infinite", kinds=ANY, result=DType.bool)
 ISFINITE = Op("isfinite", 1, np.isfinite, "Whether x is finite", kinds=ANY, result=DType.bool)
+OVERFLOW_F16 = Op("overflow_f16", 1, ref.overflow_f16, "x, or the infinity that it is in f16",
+                  instructions=2, public=False, partials=lambda y, x: (1,))
 
 # Bits. A shift by less than 0, or by the type's width or more, shifts everything out.
 BITWISE_AND = Op("bitwise_and", 2, np.bitwise_and, "`a & b`", kinds=BITS)
@@ -173,8 +181,7 @@ ACOS = Op("acos", 1, np.arccos, "The inverse cosine", instructions=23, bound=_RE
 ATAN = Op("atan", 1, np.arctan, "The inverse tangent", instructions=18, bound=_RELATIVE,
           aliases=("arctan",), partials=lambda y, x: ((1 + x * x).reciprocal(),))
 ATAN2 = Op("atan2", 2, np.arctan2, "The angle of the point (b, a)", instructions=40,
-           bound=_RELATIVE, aliases=("arctan2",),
-           partials=lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)))
+           bound=_RELATIVE, aliases=("arctan2",), partials=_angle_partials)
 SINH = Op("sinh", 1, np.sinh, "The hyperbolic sine", instructions=11, bound=_GROWING,
           partials=lambda y, x: (x.cosh(),))
 COSH = Op("cosh", 1, np.cosh, "The hyperbolic cosine", instructions=4, bound=_GROWING,
@@ -218,6 +225,8 @@ GELU_TANH_SLOPE = Op("gelu_tanh_slope", 1, ref.gelu_tanh_slope, "The derivative 
                      instructions=12, bound="2**-20", public=False)
 DETACH = Op("detach", 1, ref.identity, "x, with no gradient", cuda="{0}", kinds=ANY,
             instructions=0, partials=_flat)
+DETACH_AT = Op("detach_at", 2, lambda a, b: a, "a, with no gradient where it equals b", cuda="{0}",
+               instructions=0, public=False, partials=lambda y, a, b: (a != b, None))
 OVERWRITE = Op("overwrite", 2, lambda a, b: b, "b, whose gradient goes to a", cuda="{1}",
                instructions=0, public=False, partials=lambda y, a, b: (1, None))
 

@@ -86,6 +86,10 @@ def gelu_slope(x: Any) -> Any:
     return normal_cdf(x) + x * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
 
+def overflow_f16(x: Any) -> Any:
+    return np.where(np.abs(x) < 65520, x, x * math.inf)
+
+
 def round_tf32(x: Any) -> Any:
     single = np.asarray(x, np.float32)
     bits = single.view(np.uint32)

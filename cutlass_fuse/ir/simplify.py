@@ -37,6 +37,8 @@ class SimplifyingIrBuilder(IrBuilder):
 
     def pointwise(self, op: Op, *inputs: Val, dtype: DType | None = None) -> Val:
         op = ops.WHERE if op is ops.BRANCH else op  # They differ only when differentiated.
+        if op is ops.DETACH_AT:  # This too matters only to the gradient.
+            return self.expand(inputs[0], broadcast_shape(inputs))
         if len(inputs) == op.arity:
             dtype = dtype or op.result or inputs[-1].dtype
             if (folded := _fold(self, op, inputs, dtype)) is not None:

@@ -1,6 +1,7 @@
 """The table's NumPy references against torch, and its derivatives against finite differences."""
 
 import functools
+import math
 import operator
 
 import numpy as np
@@ -25,6 +26,8 @@ gelu_tanh = functools.partial(F.gelu, approximate="tanh")
 IN_TORCH = {
     ops.BRANCH: torch.where,
     ops.OVERWRITE: lambda a, b: a.clone().copy_(b),
+    ops.DETACH_AT: lambda a, b: a,
+    ops.OVERFLOW_F16: lambda x: x.where(x.float().half().isfinite(), x * math.inf),
     ops.TRUNC_DIVIDE: functools.partial(torch.div, rounding_mode="trunc"),
     ops.SOFTPLUS: functools.partial(F.softplus, threshold=700),
     ops.GELU_TANH: gelu_tanh,
