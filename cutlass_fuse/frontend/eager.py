@@ -9,6 +9,7 @@ import numpy as np
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.frontend import trees
 from cutlass_fuse.frontend.binding import Seed
+from cutlass_fuse.frontend.library.products import check_no_bias
 from cutlass_fuse.frontend.numbers import HostNumber
 from cutlass_fuse.frontend.program import trace
 from cutlass_fuse.frontend.torch_calls import torch_spellings
@@ -81,8 +82,11 @@ def _run_in_torch(name: str, op: Callable[..., Any], args: Any, kwargs: dict[str
     return torch.as_tensor(_run_in_numpy(op, *arrays))
 
 
-def _grouped_mm(mat_a: Any, mat_b: Any, offs: Any = None, out_dtype: Any = None) -> Any:
+def _grouped_mm(
+    mat_a: Any, mat_b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
     """torch's own takes few dtypes and layouts, and leaves rows past the last offset undefined."""
+    check_no_bias(bias)
     if offs is None:
         result = mat_a @ mat_b
     else:

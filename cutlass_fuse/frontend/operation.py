@@ -1,15 +1,14 @@
 """The decorator that makes a function on traced values a part of the language."""
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend import autocast, parameters
 from cutlass_fuse.frontend.locations import calling_location
 from cutlass_fuse.frontend.numbers import HostNumber
-from cutlass_fuse.frontend.promotion import as_traced, lifted
+from cutlass_fuse.frontend.promotion import lifted
 from cutlass_fuse.frontend.registry import FUNCTIONS, METHODS
 from cutlass_fuse.frontend.tracer import Tracer, active
 from cutlass_fuse.frontend.trees import map_leaves
@@ -17,17 +16,6 @@ from cutlass_fuse.frontend.values import Traced
 
 Result = TypeVar("Result")
 
-# torch takes NumPy's keywords too.
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-# The ops that torch's autocast runs in f32.
-_AUTOCAST_LOSSES = {
-    "binary_cross_entropy_with_logits", "cross_entropy", "l1_loss", "mse_loss", "nll_loss",
-}  # fmt: skip
-_AUTOCAST_ON_CUDA = {
-    "acos", "asin", "cosh", "cosine_similarity", "exp", "expm1", "layer_norm", "log", "log10",
-    "log1p", "log2", "log_softmax", "logsumexp", "norm", "normalize", "pow", "reciprocal", "rsqrt",
-    "sinh", "softmax", "softplus", "sum", "tan",
-}  # fmt: skip
 # torch's autograd saves the results of these, so eager code cannot change them in place either.
 _SAVE_THEIR_RESULT = {
     "exp", "exp2", "expm1", "log_softmax", "reciprocal", "relu", "rsqrt", "sigmoid", "softmax",
@@ -40,12 +28,12 @@ def operation(
 ) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """Registers an op under `names` (by default its own), as `cf.<name>` and as a method.
 
-    The op sees each tensor as a `Traced`. Outside a trace, it runs eagerly.
+    The op sees each tensor as a `Traced`, and only arguments that fit its annotations: see
+    `parameters`. Outside a trace, it runs eagerly.
     """
 
     def register(body: Callable[..., Result]) -> Callable[..., Result]:
         spellings = names or (body.__name__,)
-        wants_tensor = body.__annotations__.get("input") is Traced
 
         @functools.wraps(body)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -60,8 +48,6 @@ def operation(
             tracer.builder.location = calling_location()
             tracer.in_op = True
             try:
-                if wants_tensor and args:
-                    args = (as_traced(args[0]), *args[1:])
                 return _call(tracer, spellings[0], body, args, kwargs)
             finally:
                 tracer.in_op = False
@@ -78,22 +64,13 @@ def operation(
 def _call(
     tracer: Tracer, name: str, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    args = map_leaves(lifted, args)
-    if kwargs:
-        if kwargs.pop("out", None) is not None:
-            raise FusionError(
-                f"`{name}` takes no `out=` inside a fused function",
-                hint="return the value, and give `out=` to the fused function itself",
-            )
-        kwargs = {_KEYWORDS.get(key, key): map_leaves(lifted, x) for key, x in kwargs.items()}
-    if tracer.options.autocast is not None and name in _AUTOCAST_LOSSES | _AUTOCAST_ON_CUDA:
-        args = _widened(name, args)
+    args, kwargs = map_leaves(lifted, (args, kwargs))
+    bound = parameters.bind(name, body, args, kwargs)
     tracer.calls += 1
-    try:
-        result = body(*args, **kwargs)
-    except TypeError:
-        _check_signature(name, body, args, kwargs)
-        raise
+    if tracer.options.autocast is None:
+        result = body(*bound.args, **bound.kwargs)
+    else:
+        result = autocast.call(name, body, bound)
     tracer.check_size()
     if is_under_no_grad() and name != "__select__":  # Choosing a variable copies no tensor.
         return map_leaves(functools.partial(_detached, args), result)
@@ -108,29 +85,10 @@ def is_under_no_grad() -> bool:
     return torch is not None and not torch.is_grad_enabled()
 
 
-def _widened(name: str, args: Any) -> Any:
-    first = args[0] if args else None
-    narrow = isinstance(first, Traced) and first.element.compute is not first.element
-    if first is not None and narrow and (name in _AUTOCAST_LOSSES or first.is_cuda):
-        return (first.float(), *args[1:])
-    return args
-
-
 def _detached(args: Any, result: Any) -> Any:
     if not isinstance(result, Traced) or any(result is argument for argument in args):
         return result
     return result.detach()
-
-
-def _check_signature(name: str, body: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    signature = inspect.signature(body)
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        raise FusionError(
-            f"`{name}`: {error}", f"it is `{name}{inspect.Signature(bare)}`"
-        ) from None
 
 
 # torch looks for this on arguments that are not plain numbers.

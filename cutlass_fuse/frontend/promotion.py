@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,16 @@ def result_type(operands: Sequence[Any]) -> DType:
     for dtype in rest:
         if KINDS.index(dtype.kind) > KINDS.index(first.kind):
             first = dtype
+    tensors = tiers[0] + tiers[1]
+    if first.kind == "float" and tensors and all(dtype.kind != "float" for dtype in tensors):
+        return default_float()  # as for `counts * 0.5`
     return first
+
+
+def tensor_type(operands: Sequence[Any]) -> DType:
+    """`result_type`, for an op that makes a tensor even of numbers alone."""
+    dtype = result_type(operands)
+    return default_float() if dtype.kind == "float" and all(map(is_weak, operands)) else dtype
 
 
 def is_weak(operand: Any) -> bool:
@@ -67,7 +76,8 @@ def describe_type(value: object) -> str:
 
 
 def dtype_named(dtype: object, default: DType | None = None) -> DType:
-    return default if dtype is None and default is not None else as_dtype(dtype)
+    """The dtype that a caller gave, or else `default`, or else torch's default."""
+    return as_dtype(dtype) if dtype is not None else default or default_float()
 
 
 def lifted(value: Any) -> Any:
@@ -82,6 +92,16 @@ def as_traced(operand: Any) -> Traced:
     if isinstance(operand, Traced):
         return operand
     return Traced(held(operand, weak_dtype(kind_of(operand))), weak=True)
+
+
+def as_float(operand: Any) -> Traced:
+    """The operand of an op that takes only floats."""
+    x = as_traced(operand)
+    if x.element.kind == "float":
+        return x
+    if x.weak:
+        return Traced(held(x, weak_dtype("float")), weak=True)
+    return relabelled(x, default_float())
 
 
 def weak_dtype(kind: str) -> DType:
@@ -180,11 +200,12 @@ def apply(op: ops.Op, *operands: Any) -> Traced:
     if op in (ops.WHERE, ops.BRANCH):
         conditions, operands = [truth(operands[0])], operands[1:]
     dtype, weak = result_type(operands), all(map(is_weak, operands))
-    if weak and dtype is DType.bool and op in (ops.ADD, ops.SUB, ops.NEG):  # True + True is 2.
-        dtype = DType.i64
+    is_pythons = weak and any(isinstance(operand, Traced) for operand in operands)
+    if is_pythons and dtype is DType.bool and op in (ops.ADD, ops.SUB, ops.NEG):
+        dtype = DType.i64  # In Python, unlike in torch, True + True is 2.
     if dtype.kind not in op.kinds:
         if op.promotes:
-            dtype = DType.f32
+            dtype = DType.f32 if weak else default_float()
         else:
             raise FusionError(
                 f"`{op.name}` does not take {dtype} operands",
@@ -197,6 +218,20 @@ def apply(op: ops.Op, *operands: Any) -> Traced:
     inputs = conditions + [held(operand, dtype) for operand in operands]
     common_shape(inputs)
     return Traced(current().builder.pointwise(op, *inputs, dtype=op.result or dtype), weak=weak)
+
+
+def in_common_type(formula: Callable[..., Any], *operands: Any, floats: bool = False) -> Traced:
+    """`formula` with its operands promoted first, so that no step of it wraps or loses digits.
+
+    With `floats`, integers are converted as for an op that takes only floats.
+    """
+    dtype, weak = result_type(operands), all(map(is_weak, operands))
+    if weak:
+        dtype = weak_dtype("float" if floats else dtype.kind)
+    elif floats and dtype.kind != "float":
+        dtype = default_float()
+    result = formula(*(Traced(held(operand, dtype)) for operand in operands))
+    return Traced(relabelled(result, dtype).value, weak=weak)
 
 
 def _within(operand: Any, dtype: DType) -> bool:

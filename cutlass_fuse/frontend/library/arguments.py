@@ -27,6 +27,13 @@ def integers(values: Any) -> tuple[int, ...]:
     return tuple(map(integer, values))
 
 
+def one_form(name: str, spread: tuple[Any, ...], keyword: Any) -> tuple[int, ...]:
+    """The ints of a parameter that takes `(2, 3)` spread out, as in `x.view(2, 3)`, or by name."""
+    if spread and keyword is not None:
+        raise FusionError(f"`{name}` is given twice")
+    return integers(spread if keyword is None else keyword)
+
+
 def axis_of(dim: Any, ndim: int) -> int:
     """`dim` counted from the left. As in torch, a tensor without axes takes 0 and -1."""
     axis, count = integer(dim), max(ndim, 1)
@@ -36,6 +43,14 @@ def axis_of(dim: Any, ndim: int) -> int:
             hint=f"use a dim from {-count} to {count - 1}",
         )
     return axis % count
+
+
+def axis_and_extent(input: Traced, dim: Any) -> tuple[int, int]:
+    """For an op that needs the axis to exist."""
+    if input.ndim == 0:
+        raise FusionError(f"a tensor without axes has no dim {integer(dim)}")
+    axis = axis_of(dim, input.ndim)
+    return axis, input.extents[axis]
 
 
 def axes_of(dims: Any, ndim: int) -> tuple[int, ...]:

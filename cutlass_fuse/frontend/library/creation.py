@@ -1,6 +1,7 @@
 """Tensors made from nothing: constants, positions, masks and random numbers.
 
-They take no memory and belong to no device, so `device=` has nothing to choose.
+They take no memory and belong to no device, so `device=` and `memory_format=` have nothing to
+choose.
 """
 
 import math
@@ -11,48 +12,96 @@ from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.binding import Seed
 from cutlass_fuse.frontend.library import views
-from cutlass_fuse.frontend.library.activations import stored
-from cutlass_fuse.frontend.library.arguments import check_choice, check_kind, integer, integers
+from cutlass_fuse.frontend.library.arguments import check_kind, integer, integers, one_form
 from cutlass_fuse.frontend.library.indexing import positions
-from cutlass_fuse.frontend.library.pointwise import cast, is_literal, masked_fill, scaled, where
+from cutlass_fuse.frontend.library.narrow import check_range
+from cutlass_fuse.frontend.library.pointwise import (
+    cast,
+    is_literal,
+    masked_fill,
+    scaled,
+    truncated,
+    where,
+)
+from cutlass_fuse.frontend.library.writes import stored
 from cutlass_fuse.frontend.numbers import derive
 from cutlass_fuse.frontend.operation import operation
-from cutlass_fuse.frontend.promotion import apply, dtype_named, held, kind_of, result_type
+from cutlass_fuse.frontend.parameters import Device, Dtype, Int, Ints, MemoryFormat, Number, Scalar
+from cutlass_fuse.frontend.promotion import apply, dtype_named, held, kind_of, tensor_type
 from cutlass_fuse.frontend.tracer import Operand, current
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir import ops
 
 
-@operation(method=False)
-def full(size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Traced:
+def _shape(size: Ints) -> tuple[int, ...]:
     shape = integers(size)
     if min(shape, default=0) < 0:
         raise FusionError(f"shape {shape} has a negative size")
-    value = cast(fill_value, dtype_named(dtype, result_type([fill_value]))).value
-    return Traced(current().builder.expand(value, shape))
+    return shape
 
 
 @operation(method=False)
-def full_like(input: Traced, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Traced:
+def full(
+    size: Ints, fill_value: Scalar, *, dtype: Dtype | None = None, device: Device | None = None
+) -> Traced:
+    shape = _shape(size)
+    dtype = tensor_type([fill_value]) if dtype is None else dtype_named(dtype)
+    if shape:  # `torch.tensor(1e9, dtype=torch.half)` is an infinity.
+        check_range(fill_value, dtype)
+    return Traced(current().builder.expand(cast(fill_value, dtype).value, shape))
+
+
+@operation(method=False)
+def full_like(
+    input: Traced,
+    fill_value: Scalar,
+    *,
+    dtype: Dtype | None = None,
+    device: Device | None = None,
+    memory_format: MemoryFormat | None = None,
+) -> Traced:
     return full(input.extents, fill_value, dtype=dtype_named(dtype, input.element))
 
 
 @operation(function=False)
 def new_full(
-    input: Traced, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None
+    input: Traced,
+    size: Ints,
+    fill_value: Scalar,
+    *,
+    dtype: Dtype | None = None,
+    device: Device | None = None,
 ) -> Traced:
     return full(size, fill_value, dtype=dtype_named(dtype, input.element))
 
 
 def _register_filled(name: str, number: float) -> None:
-    def make(*sizes: Any, size: Any = None, dtype: Any = None, device: Any = None) -> Traced:
-        return full(sizes if size is None else size, number, dtype=dtype)
+    def make(
+        *sizes: Ints,
+        size: Ints | None = None,
+        dtype: Dtype | None = None,
+        device: Device | None = None,
+        memory_format: MemoryFormat | None = None,
+    ) -> Traced:
+        return full(one_form("size", sizes, size), number, dtype=dtype)
 
-    def like(input: Traced, *, dtype: Any = None, device: Any = None) -> Traced:
+    def like(
+        input: Traced,
+        *,
+        dtype: Dtype | None = None,
+        device: Device | None = None,
+        memory_format: MemoryFormat | None = None,
+    ) -> Traced:
         return full_like(input, number, dtype=dtype)
 
-    def new(input: Traced, *sizes: Any, dtype: Any = None, device: Any = None) -> Traced:
-        return new_full(input, sizes, number, dtype=dtype)
+    def new(
+        input: Traced,
+        *sizes: Ints,
+        size: Ints | None = None,
+        dtype: Dtype | None = None,
+        device: Device | None = None,
+    ) -> Traced:
+        return new_full(input, one_form("size", sizes, size), number, dtype=dtype)
 
     operation(name, method=False)(make)
     operation(f"{name}_like", method=False)(like)
@@ -66,58 +115,47 @@ _register_filled("empty", 0.0)
 
 @operation(method=False)
 def arange(
-    start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None
+    start: Number = 0,
+    end: Number | None = None,
+    step: Number = 1,
+    *,
+    dtype: Dtype | None = None,
+    device: Device | None = None,
 ) -> Traced:
     if end is None:
         start, end = 0, start
-    if step == 0 or (end - start) * step < 0:
+    exact = all(kind_of(number) != "float" for number in (start, end, step))
+    dtype = dtype_named(dtype, DType.i64 if exact else None)
+    # For a result of integers torch truncates floats: for i64 before it counts, otherwise after.
+    if dtype is DType.i64 and not exact:
+        start, end, step, exact = truncated(start), truncated(end), truncated(step), True
+    if step == 0 or not 0 <= (end - start) / step < math.inf:
         raise FusionError("`arange` never reaches its end", hint="check the sign of the step")
-    exact = all(kind_of(number) == "int" for number in (start, end, step))
     # Only the count is specialised, so a new offset needs no new trace.
     count = integer(-((start - end) // step) if exact else math.ceil((end - start) / step))
-    dtype = dtype_named(dtype, DType.i64 if exact else DType.f32)
     result = positions(count)
-    if not exact:
-        result = cast(result, DType.f64 if dtype is DType.f64 else DType.f32)
+    if not exact and dtype.kind == "float":
+        result = cast(result, dtype.compute)
+    elif not exact:
+        start, step = truncated(start), truncated(step)
     result = scaled(result, step)
     return Traced(cast(result if is_literal(start, 0) else result + start, dtype).value)
 
 
 @operation(method=False)
-def eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None) -> Traced:
-    diagonal = positions(integer(n))[:, None].eq(positions(integer(n if m is None else m)))
-    return cast(diagonal, dtype_named(dtype, DType.f32))
-
-
-@operation(method=False)
-def pad(input: Traced, pad: Any, mode: str = "constant", value: Any = None) -> Traced:
-    check_choice("mode", mode, ("constant",))
-    widths = integers(pad)
-    if len(widths) % 2 or len(widths) > 2 * input.ndim:
-        raise FusionError(f"cannot pad {input.extents} by {widths}", "give two widths for an axis")
-    for axis, before, after in zip(
-        reversed(range(input.ndim)), widths[::2], widths[1::2], strict=False
-    ):
-        shape = input.extents
-        borders = [
-            new_full(
-                input,
-                (*shape[:axis], max(width, 0), *shape[axis + 1 :]),
-                0 if value is None else value,
-            )
-            for width in (before, after)
-        ]
-        kept = views.narrow(
-            input, axis, max(-before, 0), shape[axis] + min(before, 0) + min(after, 0)
-        )
-        input = views.cat([borders[0], kept, borders[1]], axis)
-    return input.clone()
+def eye(
+    n: Int, m: Int | None = None, *, dtype: Dtype | None = None, device: Device | None = None
+) -> Traced:
+    rows, columns = _shape((n, n if m is None else m))
+    return cast(positions(rows)[:, None].eq(positions(columns)), dtype_named(dtype))
 
 
 def _register_triangle(name: str, outside: ops.Op) -> None:
-    def triangle(input: Traced, diagonal: Any = 0) -> Traced:
+    def triangle(input: Traced, diagonal: Scalar = 0) -> Traced:
         if input.ndim < 2:
             raise FusionError(f"`{name}` needs a matrix, but the shape is {input.extents}")
+        if kind_of(diagonal) != "int":
+            raise FusionError(f"`{name}` expected an int for `diagonal`")
         rows, columns = map(positions, input.extents[-2:])
         edge = rows if is_literal(diagonal, 0) else rows + diagonal
         return masked_fill(input, apply(outside, columns, edge[:, None]), 0)
@@ -160,13 +198,13 @@ def _uniform(shape: Sequence[int], seed: Any, offset: Any) -> Traced:
 @operation(method=False)
 def dropout(
     input: Traced,
-    p: Any = 0.5,
+    p: Number = 0.5,
     training: bool = True,
     inplace: bool = False,
     *,
     train: bool = True,
-    seed: Any = None,
-    offset: Any = 0,
+    seed: Traced | Int | None = None,
+    offset: Traced | Int = 0,
 ) -> Traced:
     """torch's, with a mask that follows from `seed` and `offset` if a seed is given."""
     if not 0 <= p <= 1:

@@ -7,11 +7,15 @@ from typing import Any
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library import views
-from cutlass_fuse.frontend.library.arguments import axes_of, axis_of, check_kind, integer
-from cutlass_fuse.frontend.library.pointwise import copy_into, masked_fill, where
+from cutlass_fuse.frontend.library.arguments import axes_of, axis_of, check_kind, integer, one_form
+from cutlass_fuse.frontend.library.pointwise import masked_fill, where
+from cutlass_fuse.frontend.library.writes import copy_into
+from cutlass_fuse.frontend.numbers import is_number
 from cutlass_fuse.frontend.operation import operation
+from cutlass_fuse.frontend.parameters import Int, Ints, Number, Operand
 from cutlass_fuse.frontend.promotion import held, is_weak
 from cutlass_fuse.frontend.tracer import current
+from cutlass_fuse.frontend.trees import leaves
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir import nodes
 
@@ -21,11 +25,15 @@ def positions(extent: int) -> Traced:
 
 
 @operation()
-def gather(input: Traced, dim: Any, index: Traced) -> Traced:
+def gather(input: Traced, dim: Int, index: Traced) -> Traced:
     check_kind("the index of `gather`", index, "int")
     axis = axis_of(dim, input.ndim)
+    if index.value.numel == 0:
+        return Traced(current().builder.full(index.extents, 0, input.element))
+    if max(input.ndim, index.ndim) <= 1 and input.ndim * index.ndim == 0:
+        return Traced(gather(input.flatten(), 0, index.flatten()).reshape(index.extents).value)
     others = [other for other in range(input.ndim) if other != axis]
-    if not 0 < index.ndim == input.ndim or any(index.extents[i] > input.extents[i] for i in others):
+    if index.ndim != input.ndim or any(index.extents[i] > input.extents[i] for i in others):
         raise FusionError(
             f"cannot gather {index.extents} from {input.extents} along axis {axis}",
             hint="the index needs as many axes as the input, as in `target[:, None]`",
@@ -36,10 +44,12 @@ def gather(input: Traced, dim: Any, index: Traced) -> Traced:
 
 
 @operation()
-def take_along_dim(input: Traced, indices: Traced, dim: Any = None) -> Traced:
+def take_along_dim(input: Traced, indices: Traced, dim: Int | None = None) -> Traced:
     if dim is None:
         return gather(input.flatten(), 0, indices.flatten())
     axis = axis_of(dim, input.ndim)
+    if not 0 < input.ndim == indices.ndim:
+        raise FusionError(f"`indices` {indices.extents} needs as many axes as {input.extents}")
 
     def widened(x: Traced, other: Traced) -> Traced:
         pairs = enumerate(zip(x.extents, other.extents, strict=True))
@@ -60,17 +70,22 @@ def look_up(input: Traced, axis: int, index: Traced) -> Traced:
 
 
 @operation()
-def index_select(input: Traced, dim: Any, index: Traced) -> Traced:
-    return look_up(input, axis_of(dim, input.ndim), index.flatten())
+def index_select(input: Traced, dim: Int, index: Traced) -> Traced:
+    axis = axis_of(dim, input.ndim)
+    if index.ndim > 1 or (input.ndim == 0 and index.value.numel != 1):
+        raise FusionError(f"an `index` of shape {index.extents} cannot select from {input.extents}")
+    if input.ndim == 0:
+        return gather(input, 0, index.reshape(()))
+    return look_up(input, axis, index.flatten())
 
 
 @operation(method=False)
 def embedding(
     input: Traced,
     weight: Traced,
-    padding_idx: Any = None,
-    max_norm: Any = None,
-    norm_type: Any = 2.0,
+    padding_idx: Int | None = None,
+    max_norm: Number | None = None,
+    norm_type: Number = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Traced:
@@ -79,14 +94,18 @@ def embedding(
             "`embedding` does not support `max_norm`, `scale_grad_by_freq` or `sparse`",
             hint="apply it outside the fused function",
         )
+    if weight.ndim != 2:
+        raise FusionError(f"the `weight` of `embedding` must be a matrix, not {weight.extents}")
     rows = look_up(weight, 0, input)
     if padding_idx is None:
         return rows
+    if not -weight.shape[0] <= padding_idx < weight.shape[0]:
+        raise FusionError(f"`padding_idx` is out of range for {weight.shape[0]} rows")
     return where((input == padding_idx % weight.shape[0])[..., None], rows.detach(), rows)
 
 
 @operation(method=False)
-def one_hot(input: Traced, num_classes: Any = -1) -> Traced:
+def one_hot(input: Traced, num_classes: Int = -1) -> Traced:
     check_kind("the input of `one_hot`", input, "int")
     if num_classes < 0:
         raise FusionError("the shape of `one_hot` would depend on the data", "give `num_classes`")
@@ -94,13 +113,15 @@ def one_hot(input: Traced, num_classes: Any = -1) -> Traced:
 
 
 @operation()
-def flip(input: Traced, *axes: Any, dims: Any = None) -> Traced:
-    for axis in axes_of(axes if dims is None else dims, input.ndim):
+def flip(input: Traced, *axes: Ints, dims: Ints | None = None) -> Traced:
+    if not axes and dims is None:  # NumPy would reverse every axis, and torch has no such form.
+        raise FusionError("`flip` needs its `dims=`")
+    for axis in axes_of(one_form("dims", axes, dims), input.ndim):
         if input.extents[axis] <= 2:  # Swapping pairs needs no lookup.
             input = views.roll(input, 1, axis)
         else:
             input = look_up(input, axis, input.shape[axis] - 1 - positions(input.extents[axis]))
-    return input
+    return input.clone()
 
 
 @operation("__getitem__", function=False)
@@ -126,6 +147,8 @@ def get_item(input: Traced, key: Any) -> Traced:
 
 def _entries(input: Traced, key: Any) -> list[Any]:
     """The parts of a subscript, with `...` written out."""
+    if isinstance(key, list) and not all(map(is_number, key)):
+        raise FusionError("a nested list is ambiguous as a subscript", "write it as a tuple")
     entries = list(key) if isinstance(key, tuple) else [key]
     if any(isinstance(entry, bool) or _is_mask(entry) for entry in entries):
         raise FusionError(
@@ -143,7 +166,7 @@ def _entries(input: Traced, key: Any) -> list[Any]:
 
 def _is_mask(entry: Any) -> bool:
     if isinstance(entry, Sequence):
-        return any(isinstance(item, bool) for item in entry)
+        return any(isinstance(item, bool) for item in leaves(entry))
     return isinstance(entry, Traced) and entry.element in (DType.bool, DType.u8)
 
 
@@ -151,12 +174,26 @@ def _from_the_start(index: Traced, extent: int) -> Traced:
     return where(index < 0, index.long() + extent, index)
 
 
+def _index_tensor(index: Any, extent: int) -> Traced:
+    """A tensor of indices, from that or from nested lists of ints."""
+    if isinstance(index, Traced):
+        return index
+    if isinstance(index, list | tuple | range):
+        return views.stack([_index_tensor(i, extent) for i in index]) if index else positions(0)
+    if not -extent <= integer(index) < extent:
+        raise FusionError(f"index {index} is out of range for an axis of {extent}")
+    return Traced(held(integer(index), DType.i64))
+
+
 def _index_by_tensors(input: Traced, indices: dict[int, Any]) -> Traced:
     first, last = min(indices), max(indices)
-    if first == last and isinstance(indices[first], Sequence):
-        return views.stack([views.select(input, first, i) for i in indices[first]], first)
-    if last - first >= len(indices):
-        raise FusionError("tensor indices must be next to each other", "`permute` the tensor first")
+    listed = indices[first]
+    if first == last and isinstance(listed, Sequence) and listed and all(map(is_number, listed)):
+        return views.stack([views.select(input, first, i) for i in listed], first)
+    if last - first >= len(indices):  # The axes of indices that lie apart go to the front.
+        moved = views.movedim(input, [*indices], range(len(indices)))
+        return _index_by_tensors(moved, dict(enumerate(indices.values())))
+    indices = {axis: _index_tensor(index, input.extents[axis]) for axis, index in indices.items()}
     for index in indices.values():
         check_kind("an index", index, "int")
     wrapped = [_from_the_start(index, input.shape[axis]) for axis, index in indices.items()]
@@ -171,7 +208,7 @@ def _index_by_tensors(input: Traced, indices: dict[int, Any]) -> Traced:
 
 
 @operation("__setitem__", function=False)
-def set_item(input: Traced, key: Any, value: Any) -> None:
+def set_item(input: Traced, key: Any, value: Operand) -> None:
     if isinstance(key, Traced) and _is_mask(key) and (is_weak(value) or value.ndim == 0):
         copy_into(input, masked_fill(input, key[(..., *[None] * (input.ndim - key.ndim))], value))
     elif any(isinstance(entry, Traced | Sequence) for entry in _entries(input, key)):

@@ -5,7 +5,7 @@ from typing import Any
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.arguments import check_choice, check_kind, integers
-from cutlass_fuse.frontend.library.pointwise import clamp_min, square
+from cutlass_fuse.frontend.library.pointwise import square, xlogy
 from cutlass_fuse.frontend.library.reductions import (
     mean,
     total,
@@ -13,6 +13,7 @@ from cutlass_fuse.frontend.library.reductions import (
     vector_norm,
 )
 from cutlass_fuse.frontend.operation import operation
+from cutlass_fuse.frontend.parameters import Ints, Number, Scalar
 from cutlass_fuse.frontend.promotion import apply, relabelled
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir import ops
@@ -40,10 +41,10 @@ def _affine(x: Traced, weight: Traced | None, bias: Traced | None) -> Traced:
 @operation(method=False)
 def layer_norm(
     input: Traced,
-    normalized_shape: Any,
+    normalized_shape: Ints,
     weight: Traced | None = None,
     bias: Traced | None = None,
-    eps: Any = 1e-5,
+    eps: Scalar = 1e-5,
     cudnn_enable: bool = True,
 ) -> Traced:
     axes = _normalised_axes(input, normalized_shape, weight, bias)
@@ -53,7 +54,7 @@ def layer_norm(
 
 @operation(method=False)
 def rms_norm(
-    input: Traced, normalized_shape: Any, weight: Traced | None = None, eps: Any = None
+    input: Traced, normalized_shape: Ints, weight: Traced | None = None, eps: Scalar | None = None
 ) -> Traced:
     axes = _normalised_axes(input, normalized_shape, weight)
     if eps is None:
@@ -62,15 +63,47 @@ def rms_norm(
 
 
 @operation(method=False)
-def normalize(input: Traced, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Traced:
-    return input * clamp_min(vector_norm(input, p, dim, True), eps).reciprocal()
+def batch_norm(
+    input: Traced,
+    running_mean: Traced | None,
+    running_var: Traced | None,
+    weight: Traced | None = None,
+    bias: Traced | None = None,
+    training: bool = False,
+    momentum: Scalar = 0.1,
+    eps: Scalar = 1e-5,
+) -> Traced:
+    check_kind("the input of a normalisation", input, "float")
+    vectors = [running_mean, running_var, weight, bias]
+    if input.ndim < 2 or any(x is not None and x.extents != input.extents[1:2] for x in vectors):
+        raise FusionError(f"`batch_norm` needs one value for each channel of {input.extents}")
+    if (running_mean is None, running_var is None) != (training, training):
+        raise FusionError(
+            "`batch_norm` cannot update `running_mean` and `running_var`, so it takes them just "
+            "when `training` is false",
+            hint="call `.eval()` on the layer, or apply it outside the fused function",
+        )
+    shape = (-1,) + (1,) * (input.ndim - 2)
+    centre, variance, weight, bias = (x if x is None else x.reshape(shape) for x in vectors)
+    if centre is None or variance is None:
+        if input.value.numel == input.extents[1]:
+            raise FusionError("`batch_norm` cannot train on one value for each channel")
+        axes = (0, *range(2, input.ndim))
+        centre, variance = mean(input, axes, True), var(input, axes, False, True)
+    else:
+        centre, variance = centre.detach(), variance.detach()
+    scaled = (input - centre) * apply(ops.RSQRT, variance + eps)
+    return relabelled(_affine(scaled, weight, bias), input.element)
+
+
+def length(x: Traced, p: Any, dim: Any, eps: Any, keepdim: bool = False) -> Traced:
+    """A norm that is at least `eps`. `clamp` would round that, and in f16 to 0."""
+    return apply(ops.CLAMP_MIN, vector_norm(x, p, dim, keepdim), eps)
 
 
 @operation(method=False)
-def cosine_similarity(x1: Traced, x2: Traced, dim: Any = 1, eps: Any = 1e-8) -> Traced:
-    a, b = x1.expand_as(x1 * x2), x2.expand_as(x1 * x2)
-    lengths = clamp_min(vector_norm(a, 2, dim), eps) * clamp_min(vector_norm(b, 2, dim), eps)
-    return total(a * b, dim) / lengths
+def normalize(input: Traced, p: Number = 2.0, dim: Ints | None = 1, eps: Scalar = 1e-12) -> Traced:
+    return input * length(input, p, dim, eps, keepdim=True).reciprocal()
 
 
 def check_reduction(reduction: str, size_average: Any, reduce: Any) -> None:
@@ -87,8 +120,8 @@ def _register_distance(name: str, distance: Any) -> None:
     def loss(
         input: Traced,
         target: Traced,
-        size_average: Any = None,
-        reduce: Any = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
         reduction: str = "mean",
         weight: Traced | None = None,
     ) -> Traced:
@@ -112,14 +145,39 @@ def binary_cross_entropy_with_logits(
     input: Traced,
     target: Traced,
     weight: Traced | None = None,
-    size_average: Any = None,
-    reduce: Any = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
     reduction: str = "mean",
     pos_weight: Traced | None = None,
 ) -> Traced:
     check_reduction(reduction, size_average, reduce)
+    if target.extents != input.extents:
+        raise FusionError(f"the target's shape is {target.extents}, and must be {input.extents}")
     positive = apply(ops.LOGSIGMOID, input)
     if pos_weight is not None:
         positive = positive * ((pos_weight - 1) * target + 1)
     losses = (1 - target) * input - positive
-    return reduced(losses if weight is None else losses * weight, reduction)
+    result = reduced(losses if weight is None else losses * weight, reduction)
+    # torch gives the target's dtype, even beside a wider input.
+    return relabelled(result, target.element) if target.element.kind == "float" else result
+
+
+@operation(method=False)
+def kl_div(
+    input: Traced,
+    target: Traced,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Traced:
+    check_reduction("sum" if reduction == "batchmean" else reduction, size_average, reduce)
+    check_kind("the input of a loss", input, "float")
+    check_kind("the target of `kl_div`", target, "float")
+    if log_target:
+        losses = target.exp() * (target - input)
+    else:
+        losses = xlogy(target, target) - target * input
+    if reduction == "batchmean":
+        return total(losses) / (input.shape[0] if input.ndim else 1)
+    return reduced(losses, reduction)

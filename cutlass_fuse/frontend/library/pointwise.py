@@ -4,27 +4,38 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
-
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.arguments import check_choice, check_kind, integer
-from cutlass_fuse.frontend.operation import is_under_no_grad, operation
+from cutlass_fuse.frontend.library.narrow import check_range, rounded_number
+from cutlass_fuse.frontend.numbers import derive
+from cutlass_fuse.frontend.operation import operation
+from cutlass_fuse.frontend.parameters import (
+    Device,
+    Dtype,
+    Int,
+    MemoryFormat,
+    Number,
+    Operand,
+    Scalar,
+)
 from cutlass_fuse.frontend.promotion import (
-    KINDS,
     apply,
-    common_shape,
+    as_float,
+    as_traced,
     held,
+    in_common_type,
+    is_weak,
     kind_of,
     relabelled,
     result_type,
+    tensor_type,
     truth,
 )
 from cutlass_fuse.frontend.registry import FUNCTIONS, METHODS
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir import ops
-from cutlass_fuse.ir.nodes import Val
 
 ALIASES: dict[str, str] = {}  # other names of table ops, to their own
 
@@ -42,18 +53,24 @@ def register_table() -> None:
 
 
 def _table_function(op: ops.Op) -> Callable[..., Traced]:
-    def unary(input: Any) -> Traced:
+    def unary(input: Operand) -> Traced:
         return apply(op, input)
 
-    def binary(input: Any, other: Any) -> Traced:
-        return apply(op, input, other)
+    def binary(input: Operand, other: Operand) -> Traced:
+        return (_choice if op in _CHOICES else apply)(op, input, other)
 
-    def general(*inputs: Any) -> Traced:
-        return apply(op, *inputs)
-
-    function: Any = {1: unary, 2: binary}.get(op.arity, general)
+    function = unary if op.arity == 1 else binary
     function.__doc__ = op.doc
-    return function  # type: ignore[no-any-return]
+    return function
+
+
+_CHOICES = (ops.MAXIMUM, ops.MINIMUM, ops.FMAX, ops.FMIN)
+
+
+def _choice(op: ops.Op, *operands: Any) -> Traced:
+    """An op whose result is one of its operands, so that it may store a number."""
+    dtype = result_type(operands)
+    return apply(op, *(rounded_number(operand, dtype) for operand in operands))
 
 
 def is_literal(number: Any, value: float) -> bool:
@@ -65,23 +82,40 @@ def scaled(operand: Any, factor: Any) -> Any:
     return operand if is_literal(factor, 1) else operand * factor
 
 
-@operation()
-def add(input: Any, other: Any, *, alpha: Any = 1) -> Traced:
-    return apply(ops.ADD, input, scaled(other, alpha))
+def with_gradient_of(formula: Traced, value: Traced) -> Traced:
+    """`value`, differentiated as `formula` is. A kernel that needs no gradient computes only it."""
+    return apply(ops.OVERWRITE, formula, apply(ops.DETACH, value))
+
+
+def _with_alpha(op: ops.Op, input: Any, other: Any, alpha: Any) -> Traced:
+    if is_literal(alpha, 1):
+        return apply(op, input, other)
+    dtype = result_type([input, other])
+    if kind_of(alpha) == "float" != dtype.kind:
+        raise FusionError(
+            f"{dtype} operands cannot be scaled by a float", "convert with `.float()`"
+        )
+    alpha = alpha != 0 if dtype is DType.bool else alpha
+    return in_common_type(lambda a, b: apply(op, a, b * alpha), input, other)
 
 
 @operation()
-def sub(input: Any, other: Any, *, alpha: Any = 1) -> Traced:
-    return apply(ops.SUB, input, scaled(other, alpha))
+def add(input: Operand, other: Operand, *, alpha: Scalar = 1) -> Traced:
+    return _with_alpha(ops.ADD, input, other, alpha)
+
+
+@operation()
+def sub(input: Operand, other: Operand, *, alpha: Scalar = 1) -> Traced:
+    return _with_alpha(ops.SUB, input, other, alpha)
 
 
 @operation(method=False)
-def rsub(input: Any, other: Any, *, alpha: Any = 1) -> Traced:
+def rsub(input: Operand, other: Operand, *, alpha: Scalar = 1) -> Traced:
     return sub(other, input, alpha=alpha)
 
 
 @operation()
-def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Traced:
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Traced:
     modes = {None: ops.DIV, "floor": ops.FLOOR_DIVIDE, "trunc": ops.TRUNC_DIVIDE}
     check_choice("rounding_mode", rounding_mode, modes)
     if rounding_mode is None and _is_power_of_two(other):  # The reciprocal is exact.
@@ -101,144 +135,176 @@ _POWERS: dict[float, Callable[[Any], Any]] = {
     0.5: lambda x: x.sqrt(),
     -0.5: lambda x: x.rsqrt(),
     -1: lambda x: x.reciprocal(),
-    -2: lambda x: (x * x).reciprocal(),
+    # The derivative of the short form is NaN at an infinity.
+    -2: lambda x: with_gradient_of(x.reciprocal().square(), (x * x).reciprocal()),
 }
 
 
 @operation("pow")
-def power(input: Any, exponent: Any) -> Traced:
+def power(input: Operand, exponent: Operand) -> Traced:
     dtype = result_type([input, exponent])
     if dtype.kind != "float" and not isinstance(exponent, Traced) and exponent < 0:
         raise FusionError("integers have no negative integer powers", "convert with `.float()`")
     if isinstance(input, Traced) and type(exponent) in (int, float) and exponent in _POWERS:
-        base = input if input.element is dtype else Traced(held(input, dtype), weak=input.weak)
-        result: Traced = _POWERS[exponent](base)
-        return result
+        return in_common_type(lambda base, _: _POWERS[exponent](base), input, exponent)
     if is_literal(input, 2) and dtype.kind == "float":
         return apply(ops.EXP2, exponent)
     return apply(ops.POW, input, exponent)
 
 
 @operation()
-def square(input: Any) -> Traced:
+def square(input: Operand) -> Traced:
     return apply(ops.MUL, input, input) if kind_of(input) != "bool" else power(input, 2)
 
 
 @operation("round")
-def round_to(input: Any, decimals: Any = 0) -> Traced:
+def round_to(input: Operand, decimals: Int = 0) -> Traced:
     if is_literal(decimals, 0):
         return apply(ops.ROUND, input)
-    check_kind("the input of `round` with decimals", input, "float")
+    check_kind("the input of `round` with decimals", as_traced(input), "float")
     scale = 10.0 ** integer(decimals)
     return apply(ops.ROUND, input * scale) / scale
 
 
 @operation()
-def frac(input: Traced) -> Traced:
-    return input - input.trunc()
+def frac(input: Operand) -> Traced:
+    return sub(input, apply(ops.TRUNC, input))
 
 
 @operation()
-def positive(input: Traced) -> Traced:
-    return input
+def positive(input: Operand) -> Traced:
+    return as_traced(input)
 
 
 @operation("clamp", "clip")
-def clamp(input: Any, min: Any = None, max: Any = None) -> Traced:
+def clamp(input: Operand, min: Operand | None = None, max: Operand | None = None) -> Traced:
     if min is None and max is None:
         raise FusionError("`clamp` has neither `min` nor `max`", "give at least one")
-    result: Traced = input if min is None else clamp_min(input, min)
-    return result if max is None else clamp_max(result, max)
+    if min is None or max is None:
+        return clamp_max(input, max) if min is None else clamp_min(input, min)
+    dtype = result_type([input, min, max])
+    if not (is_weak(min) or is_weak(max)) and kind_of(min) == "float":
+        # In torch, neither of two equal bounds gets a gradient.
+        min = apply(ops.DETACH_AT, min, max)
+    return _bounded(ops.CLAMP_MAX, _bounded(ops.CLAMP_MIN, input, min, dtype), max, dtype)
 
 
 @operation()
-def clamp_min(input: Any, min: Any) -> Traced:
-    return apply(ops.CLAMP_MIN, input, min)
+def clamp_min(input: Operand, min: Operand) -> Traced:
+    return _bounded(ops.CLAMP_MIN, input, min, result_type([input, min]))
 
 
 @operation()
-def clamp_max(input: Any, max: Any) -> Traced:
-    return apply(ops.CLAMP_MAX, input, max)
+def clamp_max(input: Operand, max: Operand) -> Traced:
+    return _bounded(ops.CLAMP_MAX, input, max, result_type([input, max]))
+
+
+def _bounded(op: ops.Op, input: Any, bound: Any, dtype: DType) -> Traced:
+    if not is_weak(input) and input.element.compute is not dtype.compute:
+        input = relabelled(input, dtype)
+    return apply(op, input, rounded_number(bound, dtype))
 
 
 @operation(method=False)
-def where(condition: Any, input: Any, other: Any) -> Traced:
+def where(condition: Operand, input: Operand, other: Operand) -> Traced:
     if kind_of(condition) != "bool":
         check_kind("the condition of `where`", condition, "bool")
-    result = apply(ops.WHERE, condition, input, other)
+    dtype = tensor_type([input, other])
+    result = apply(ops.WHERE, condition, rounded_number(input, dtype), rounded_number(other, dtype))
     # Unlike `a if condition else b`, this makes a tensor of two numbers.
-    return relabelled(result, result_type([input, other])) if result.weak else result
+    return relabelled(result, dtype) if result.weak else result
 
 
 @operation("where", function=False)
-def where_method(input: Traced, condition: Any, other: Any) -> Traced:
+def where_method(input: Traced, condition: Operand, other: Operand) -> Traced:
     return where(condition, input, other)
 
 
+def fill_value(number: Any, dtype: DType) -> Traced:
+    """A number for an op to store in a tensor of `dtype`, without changing that dtype."""
+    return Traced(held(rounded_number(number, dtype), dtype), weak=True)
+
+
 @operation()
-def masked_fill(input: Traced, mask: Traced, value: Any) -> Traced:
+def masked_fill(input: Operand, mask: Traced, value: Scalar) -> Traced:
     check_kind("the mask of `masked_fill`", mask, "bool")
-    return apply(ops.WHERE, mask, Traced(held(value, input.element), weak=True), input)
+    x = as_traced(input)
+    check_range(value, x.element)
+    return apply(ops.WHERE, mask, fill_value(value, x.element), x)
 
 
 @operation()
-def lerp(input: Any, end: Any, weight: Any) -> Traced:
-    # torch's two forms, so that weights of 0 and 1 give the two ends exactly.
-    step = sub(end, input)
-    near, far = input + weight * step, end - step * (1 - weight)
-    if type(weight) in (int, float):
-        return near if abs(weight) < 0.5 else far  # type: ignore[no-any-return]
-    return where(apply(ops.ABS, weight) < 0.5, near, far)
+def lerp(input: Operand, end: Operand, weight: Operand) -> Traced:
+    def formula(start: Traced, end: Traced, *_: Traced) -> Traced:
+        # torch's two forms, so that weights of 0 and 1 give the two ends exactly.
+        step = end - start
+        near, far = start + weight * step, end - step * (1 - weight)
+        if type(weight) in (int, float):
+            return near if abs(weight) < 0.5 else far  # type: ignore[no-any-return]
+        return where(apply(ops.ABS, weight) < 0.5, near, far)
+
+    return in_common_type(formula, input, end, weight, floats=True)
 
 
 @operation()
-def addcmul(input: Any, tensor1: Traced, tensor2: Traced, *, value: Any = 1) -> Traced:
-    return add(input, tensor1 * tensor2, alpha=value)
+def addcmul(input: Operand, tensor1: Operand, tensor2: Operand, *, value: Scalar = 1) -> Traced:
+    factor = value if result_type([input, tensor1, tensor2]).kind == "float" else truncated(value)
+    return in_common_type(lambda x, a, b: add(x, a * b, alpha=factor), input, tensor1, tensor2)
 
 
 @operation()
-def addcdiv(input: Any, tensor1: Traced, tensor2: Traced, *, value: Any = 1) -> Traced:
-    return add(input, tensor1 / tensor2, alpha=value)
+def addcdiv(input: Operand, tensor1: Operand, tensor2: Operand, *, value: Scalar = 1) -> Traced:
+    def formula(x: Traced, a: Traced, b: Traced) -> Traced:
+        return add(x, a / b, alpha=value)
+
+    return in_common_type(formula, input, tensor1, tensor2, floats=True)
+
+
+def truncated(number: Any) -> Any:
+    """What torch makes of a float that it applies to integers."""
+    return cast(number, DType.i64) if isinstance(number, Traced) else derive(int, number)
 
 
 @operation()
-def logaddexp(input: Traced, other: Any) -> Traced:
-    # Equal infinities have no difference.
-    distance = where((input == other) & input.isinf(), 0, input - other)
-    larger = where(distance > 0, input, other)
-    return larger + apply(ops.SOFTPLUS, where(distance > 0, -distance, distance))
+def logaddexp(input: Operand, other: Operand) -> Traced:
+    def formula(a: Traced, b: Traced) -> Traced:
+        # Equal infinities have no difference.
+        distance = where(apply(ops.EQ, a, b) & apply(ops.ISINF, a), 0, a - b)
+        larger = where(distance > 0, a, b)
+        return larger + apply(ops.SOFTPLUS, where(distance > 0, -distance, distance))
+
+    return in_common_type(formula, input, other, floats=True)
 
 
 @operation()
-def logit(input: Traced, eps: Any = None) -> Traced:
-    x = input if eps is None else clamp(input, eps, 1 - eps)
+def logit(input: Operand, eps: Number | None = None) -> Traced:
+    x = as_float(input)
+    if eps is not None:
+        if eps > 0.5:
+            raise FusionError("`eps` is above 0.5, where the bounds of `logit` cross")
+        # Rounded to a narrow float, `1 - eps` could be 1.
+        x = apply(ops.CLAMP_MAX, apply(ops.CLAMP_MIN, x, eps), 1 - eps)
     return apply(ops.LOG, x / (1 - x))
 
 
 @operation()
-def xlogy(input: Any, other: Any) -> Traced:
-    product = input * apply(ops.LOG, other)
-    return where(apply(ops.EQ, input, 0) & ~apply(ops.ISNAN, other), 0, product)
+def xlogy(input: Operand, other: Operand) -> Traced:
+    def formula(x: Traced, y: Traced) -> Traced:
+        is_zero, product = (x == 0) & ~y.isnan(), x * y.log()
+        # Where x is 0, its gradient is still log(y) if that is finite.
+        return with_gradient_of(where(is_zero & (y <= 0), 0, product), where(is_zero, 0, product))
+
+    return in_common_type(formula, input, other, floats=True)
 
 
 @operation()
-def nan_to_num(input: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
-    if input.element.kind != "float":
-        return clone(input)
-    largest = float(ml_dtypes.finfo(input.element.numpy).max)  # type: ignore[no-untyped-call]
-    result = where(input.isnan(), 0.0 if nan is None else nan, input)
-    result = where(input == math.inf, largest if posinf is None else posinf, result)
-    return where(input == -math.inf, -largest if neginf is None else neginf, result)
-
-
-@operation()
-def clone(input: Traced, *, memory_format: Any = None) -> Traced:
+def clone(input: Traced, *, memory_format: MemoryFormat | None = None) -> Traced:
     return Traced(input.value, weak=input.weak)
 
 
 @operation()
-def detach(input: Traced) -> Traced:
-    return _sharing(input, apply(ops.DETACH, input))
+def detach(input: Operand) -> Traced:
+    return _sharing(as_traced(input), apply(ops.DETACH, input))
 
 
 def _sharing(source: Traced, result: Traced) -> Traced:
@@ -246,20 +312,33 @@ def _sharing(source: Traced, result: Traced) -> Traced:
     return source.viewed_as(result.value, exact=False)
 
 
-@operation("to", "type", "astype", function=False)
-def to(input: Traced, *args: Any, dtype: Any = None, device: Any = None, **flags: Any) -> Traced:
-    for name in flags:
-        check_choice("keyword", name, ("non_blocking", "copy", "memory_format"))
+@operation("to", "astype", function=False)
+def to(
+    input: Traced,
+    *args: Traced | Dtype | Device | bool | None,
+    dtype: Dtype | None = None,
+    device: Device | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: MemoryFormat | None = None,
+) -> Traced:
+    """By position it takes a tensor, or a device and a dtype; then `non_blocking` and `copy`."""
+    flags = [argument for argument in args if isinstance(argument, bool)]
     for argument in args:
         if isinstance(argument, Traced):
             dtype = argument.element
         elif _is_device(argument):
             device = argument
-        elif not isinstance(argument, bool):
+        elif not isinstance(argument, bool | None):
             dtype = argument
     check_device(input, device)
     result = input if dtype is None else cast(input, as_dtype(dtype))
-    return clone(result) if flags.get("copy") else result
+    return clone(result) if copy or any(flags[1:]) else result
+
+
+@operation("type", function=False)
+def to_type(input: Traced, dtype: Dtype, non_blocking: bool = False) -> Traced:
+    return cast(input, as_dtype(dtype))
 
 
 def _is_device(argument: Any) -> bool:
@@ -293,7 +372,7 @@ def type_as(input: Traced, other: Traced) -> Traced:
 
 
 def _register_cast(name: str, dtype: DType) -> None:
-    def convert(input: Traced) -> Traced:
+    def convert(input: Traced, *, memory_format: MemoryFormat | None = None) -> Traced:
         return cast(input, dtype)
 
     operation(name, function=False)(convert)
@@ -305,46 +384,3 @@ for _name, _dtype in {
     "double": DType.f64,
 }.items():  # fmt: skip
     _register_cast(_name, _dtype)
-
-
-def _overwrite(input: Traced, value: Val) -> None:
-    """Autograd does not see a change under `no_grad`: the gradient goes to the earlier value."""
-    if is_under_no_grad() and input.element.kind == "float":
-        builder = current().builder
-        value = builder.pointwise(ops.OVERWRITE, input.value, builder.pointwise(ops.DETACH, value))
-    input.assign(value)
-
-
-@operation("__update__", function=False)
-def update(input: Traced, result: Traced) -> Traced:
-    """Stores the result of an in-place op, which keeps the tensor's shape and dtype."""
-    if result is not input and result.root is input.root:  # as in `y.t_()`
-        raise FusionError("a view cannot be taken in place", hint="assign it, as in `y = y.t()`")
-    if KINDS.index(result.element.kind) > KINDS.index(input.element.kind):
-        raise FusionError(
-            f"a result of {result.element} cannot be stored in place in one of {input.element}",
-            hint="write it out of place, as in `y = y / 2`",
-        )
-    if result.extents != input.extents:
-        raise FusionError(
-            f"a result of shape {result.extents} cannot be stored in place in {input.extents}",
-            hint="write it out of place, as in `y = y + z`",
-        )
-    if result is not input:
-        _overwrite(input, relabelled(result, input.element).value)
-    return input
-
-
-@operation("copy_", "fill_", function=False)
-def copy_into(input: Traced, src: Any, non_blocking: bool = False) -> Traced:
-    value = relabelled(src, input.element).value
-    if common_shape([input.value, value]) != input.extents:
-        raise FusionError(f"cannot store shape {value.shape} in shape {input.extents}")
-    if value is not input.value:
-        _overwrite(input, current().builder.expand(value, input.extents))
-    return input
-
-
-@operation(function=False)
-def zero_(input: Traced) -> Traced:
-    return copy_into(input, 0)

@@ -1,8 +1,8 @@
 """Matrix products in all their spellings."""
 
+import functools
 import math
-import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,22 +10,16 @@ import numpy as np
 
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend.library import views
-from cutlass_fuse.frontend.library.arguments import check_choice, check_kind
-from cutlass_fuse.frontend.library.pointwise import add, cast, scaled, where
-from cutlass_fuse.frontend.library.reductions import total
-from cutlass_fuse.frontend.numbers import concrete
+from cutlass_fuse.frontend.autocast import lowered
+from cutlass_fuse.frontend.library.arguments import check_kind
+from cutlass_fuse.frontend.library.pointwise import add, cast, scaled, truncated, where
+from cutlass_fuse.frontend.library.writes import update
 from cutlass_fuse.frontend.operation import operation
-from cutlass_fuse.frontend.promotion import as_traced, relabelled
+from cutlass_fuse.frontend.parameters import Dtype, Scalar
+from cutlass_fuse.frontend.promotion import common_shape, relabelled
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir.nodes import Val
-
-
-def _autocast(operand: Any) -> Traced:
-    x, dtype = as_traced(operand), current().options.autocast
-    eligible = x.element in (DType.f16, DType.bf16, DType.f32) and x.element is not dtype
-    return cast(x, dtype) if dtype is not None and eligible else x
 
 
 def _product(a: Val, b: Val, offsets: Val | None = None) -> Traced:
@@ -46,7 +40,7 @@ def _product(a: Val, b: Val, offsets: Val | None = None) -> Traced:
     return Traced(value)
 
 
-def _mismatch(a: Traced, b: Traced, hint: str | None = None) -> FusionError:
+def mismatch(a: Traced, b: Traced, hint: str | None = None) -> FusionError:
     if hint is None and a.ndim and b.ndim == 2 and a.extents[-1] == b.extents[1]:
         left, right = a.value.label or "x", b.value.label or "w"
         hint = f"{right} looks like a Linear weight; did you mean `{left} @ {right}.T`?"
@@ -56,13 +50,13 @@ def _mismatch(a: Traced, b: Traced, hint: str | None = None) -> FusionError:
 
 @operation()
 def matmul(input: Traced, other: Traced) -> Traced:
-    a, b = _autocast(input), _autocast(other)
+    a, b = lowered(input), lowered(other)
     if a.ndim == 0 or b.ndim == 0 or a.extents[-1] != b.extents[-min(b.ndim, 2)]:
-        raise _mismatch(a, b)
+        raise mismatch(a, b)
     try:
         batch = np.broadcast_shapes(a.extents[:-2], b.extents[:-2])
     except ValueError:
-        raise _mismatch(a, b, "the leading axes must broadcast") from None
+        raise mismatch(a, b, "the leading axes must broadcast") from None
     rows, columns = a.extents[-2:-1], b.extents[-1:] if b.ndim > 1 else ()
     m, n, k = math.prod(rows), math.prod(columns), a.extents[-1]
     builder = current().builder
@@ -83,7 +77,7 @@ def _batched(x: Traced, batch: Sequence[int], matrix: tuple[int, int]) -> Val:
 
 def _ranked(name: str, a: Traced, b: Traced, ranks: tuple[int, int], out_dtype: Any) -> Traced:
     if (a.ndim, b.ndim) != ranks or a.extents[:-2] != b.extents[:-2]:
-        raise _mismatch(a, b, f"`{name}` takes {ranks[0]} and {ranks[1]} axes; `@` broadcasts")
+        raise mismatch(a, b, f"`{name}` takes {ranks[0]} and {ranks[1]} axes; `@` broadcasts")
     return _typed(matmul(a, b), out_dtype)
 
 
@@ -92,12 +86,12 @@ def _typed(result: Traced, out_dtype: Any) -> Traced:
 
 
 @operation("mm", "_int_mm")
-def mm(input: Traced, mat2: Traced, out_dtype: Any = None) -> Traced:
+def mm(input: Traced, mat2: Traced, out_dtype: Dtype | None = None) -> Traced:
     return _ranked("mm", input, mat2, (2, 2), out_dtype)
 
 
 @operation()
-def bmm(input: Traced, mat2: Traced, out_dtype: Any = None) -> Traced:
+def bmm(input: Traced, mat2: Traced, out_dtype: Dtype | None = None) -> Traced:
     return _ranked("bmm", input, mat2, (3, 3), out_dtype)
 
 
@@ -114,30 +108,82 @@ def dot(input: Traced, tensor: Traced) -> Traced:
 @operation()
 def outer(input: Traced, vec2: Traced) -> Traced:
     if (input.ndim, vec2.ndim) != (1, 1):
-        raise _mismatch(input, vec2, "`outer` takes two vectors")
+        raise mismatch(input, vec2, "`outer` takes two vectors")
     return input[:, None] * vec2
 
 
-def _added(product: Traced, addend: Any, beta: Any = 1, alpha: Any = 1) -> Traced:
+def _added(product: Traced, addend: Traced | None, beta: Any = 1, alpha: Any = 1) -> Traced:
+    if product.element.kind != "float":
+        beta, alpha = truncated(beta), truncated(alpha)
     result: Traced = scaled(product, alpha)
-    if addend is None or beta == 0:  # As in BLAS, NaN in an addend that is left out does not show.
+    if addend is None:
         return result
-    result = add(result, _autocast(addend), alpha=beta)
-    if result.extents != product.extents:
+    addend = lowered(addend)
+    if common_shape([result.value, addend.value]) != product.extents:
         raise FusionError(f"cannot add {addend.extents} to a product of shape {product.extents}")
-    return result
+    # As in BLAS, NaN in an addend that is left out does not show.
+    if isinstance(beta, Traced):
+        return add(result, where(beta == 0, 0, addend), alpha=beta)
+    return result if beta == 0 else add(result, addend, alpha=beta)
 
 
 @operation()
-def addmm(input: Traced, mat1: Traced, mat2: Traced, *, beta: Any = 1, alpha: Any = 1) -> Traced:
-    return _added(mm(mat1, mat2), input, beta, alpha)
+def addmm(
+    input: Traced,
+    mat1: Traced,
+    mat2: Traced,
+    out_dtype: Dtype | None = None,
+    *,
+    beta: Scalar = 1,
+    alpha: Scalar = 1,
+) -> Traced:
+    return _typed(_added(mm(mat1, mat2), input, beta, alpha), out_dtype)
 
 
 @operation()
 def baddbmm(
-    input: Traced, batch1: Traced, batch2: Traced, *, beta: Any = 1, alpha: Any = 1
+    input: Traced,
+    batch1: Traced,
+    batch2: Traced,
+    out_dtype: Dtype | None = None,
+    *,
+    beta: Scalar = 1,
+    alpha: Scalar = 1,
 ) -> Traced:
-    return _added(bmm(batch1, batch2), input, beta, alpha)
+    return _typed(_added(bmm(batch1, batch2), input, beta, alpha), out_dtype)
+
+
+@operation()
+def addmv(
+    input: Traced, mat: Traced, vec: Traced, *, beta: Scalar = 1, alpha: Scalar = 1
+) -> Traced:
+    return _added(mv(mat, vec), input, beta, alpha)
+
+
+@operation()
+def addbmm(
+    input: Traced, batch1: Traced, batch2: Traced, *, beta: Scalar = 1, alpha: Scalar = 1
+) -> Traced:
+    """The sum over the batch is one product, in which the batch is a part of K."""
+    if (batch1.ndim, batch2.ndim) != (3, 3) or batch1.extents[::2] != batch2.extents[:2]:
+        raise mismatch(batch1, batch2, "`addbmm` takes (batch, M, K) and (batch, K, N)")
+    return addmm(
+        input, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha
+    )
+
+
+def _register_in_place(product: Callable[..., Traced]) -> None:
+    """As an op of its own, since autocast lowers a product but not its form in place."""
+
+    @functools.wraps(product)
+    def in_place(input: Traced, *args: Any, **kwargs: Any) -> Traced:
+        return update(input, product(input, *args, **kwargs))
+
+    operation(f"{product.__name__}_", function=False)(in_place)
+
+
+for _each in (addmm, baddbmm, addmv, addbmm):
+    _register_in_place(_each)
 
 
 @operation(method=False)
@@ -150,30 +196,46 @@ def linear(input: Traced, weight: Traced, bias: Traced | None = None) -> Traced:
     return _added(matmul(input, weight.T), bias)
 
 
-@operation("grouped_mm", "_grouped_mm", method=False)
+def check_no_bias(bias: Any) -> None:
+    if bias is not None:
+        raise FusionError("`grouped_mm` takes no `bias`, as in torch", "add it to the result")
+
+
+@operation(method=False)
 def grouped_mm(
     mat_a: Traced,
     mat_b: Traced,
     offs: Traced | None = None,
     bias: Traced | None = None,
-    out_dtype: Any = None,
+    out_dtype: Dtype | None = None,
 ) -> Traced:
     """Rows `offs[g - 1]:offs[g]` of `mat_a` times `mat_b[g]`. Rows past the last offset are 0."""
-    if bias is not None:
-        raise FusionError("`grouped_mm` takes no bias, as in torch", "add it to the result")
+    check_no_bias(bias)
     if offs is None:
         return bmm(mat_a, mat_b, out_dtype)
-    a, b = _autocast(mat_a), _autocast(mat_b)
-    if (a.ndim, b.ndim) != (2, 3) or a.extents[1] != b.extents[1]:
+    if (mat_a.ndim, mat_b.ndim) != (2, 3) or mat_a.extents[1] != mat_b.extents[1]:
         hint = "`grouped_mm` takes (rows, K) and (groups, K, N); for Linear weights, pass `w.mT`"
-        raise _mismatch(a, b, hint)
+        raise mismatch(mat_a, mat_b, hint)
     check_kind("`offs`", offs, "int")
-    if offs.extents != b.extents[:1]:
+    if offs.extents != mat_b.extents[:1]:
         raise FusionError(
-            f"offsets of shape {offs.extents} do not fit {b.extents[0]} groups",
+            f"offsets of shape {offs.extents} do not fit {mat_b.extents[0]} groups",
             hint="give the end of each group, as `counts.cumsum(0)` does",
         )
-    return _typed(_product(a.value, b.value, cast(offs, DType.i32).value), out_dtype)
+    return _typed(
+        _product(lowered(mat_a).value, lowered(mat_b).value, cast(offs, DType.i32).value), out_dtype
+    )
+
+
+@operation(method=False)
+def _grouped_mm(
+    input: Traced,
+    mat2: Traced,
+    offs: Traced | None = None,
+    bias: Traced | None = None,
+    out_dtype: Dtype | None = None,
+) -> Traced:
+    return grouped_mm(input, mat2, offs, bias, out_dtype)
 
 
 @operation("_scaled_mm", method=False)
@@ -183,95 +245,32 @@ def scaled_mm(
     scale_a: Traced,
     scale_b: Traced,
     bias: Traced | None = None,
-    out_dtype: Any = None,
+    scale_result: Traced | None = None,
+    out_dtype: Dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Traced:
     """`torch._scaled_mm`, with one scale for each tensor, or for each row and column."""
+    if scale_result is not None:
+        raise FusionError("`scale_result` is not supported", "scale the result before you cast it")
     tracer, options = current(), current().options
     tracer.options = replace(options, fast_accumulation=options.fast_accumulation or use_fast_accum)
     try:
         product = mm(input, mat2)
     finally:
         tracer.options = options
-    return _typed(_added(product * scale_a * scale_b, bias), out_dtype or input.element)
-
-
-@operation(method=False)
-def cdist(
-    x1: Traced, x2: Traced, p: Any = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary"
-) -> Traced:
-    """Euclidean distances, always by way of a product, as torch's are from 26 rows on."""
-    check_choice("p", concrete(p), (2,))
-    modes = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist")
-    check_choice("compute_mode", compute_mode, modes)
-    squares = total(x1 * x1, -1, True) - 2 * matmul(x1, x2.mT) + total(x2 * x2, -1)[..., None, :]
-    return where(squares <= 0, 0, squares.sqrt())
-
-
-@operation(method=False)
-def einsum(equation: str, *operands: Any) -> Traced:
-    tensors = list(operands[0] if isinstance(operands[0], Sequence) else operands)
-    terms, output = _parse(equation, tensors)
-    if len(tensors) == 1:
-        x, labels = _summed(tensors[0], terms[0], output)
-        return _arranged(x, labels, output)
-    a, left = _summed(tensors[0], terms[0], terms[1] + output)
-    b, right = _summed(tensors[1], terms[1], left + output)
-    batch = [label for label in output if label in left and label in right]
-    rows = [label for label in output if label not in right]
-    columns = [label for label in output if label not in left]
-    inner = [label for label in left if label not in output]
-    if not inner:
-        return _arranged(a, left, output) * _arranged(b, right, output)
-    a, b = _arranged(a, left, batch + rows + inner), _arranged(b, right, batch + inner + columns)
-    split = len(batch)
-    m, k = a.extents[split : -len(inner)], a.extents[-len(inner) :]
-    n = b.extents[split + len(inner) :]
-    if k != b.extents[split : split + len(inner)]:
-        raise _mismatch(tensors[0], tensors[1], f"the summed axes of {equation!r} must be equal")
-    product = matmul(
-        views.reshape(a, (*a.extents[:split], math.prod(m), math.prod(k))),
-        views.reshape(b, (*b.extents[:split], math.prod(k), math.prod(n))),
+    rows, columns = product.extents
+    product = (
+        product * _scale("scale_a", scale_a, (rows, 1)) * _scale("scale_b", scale_b, (1, columns))
     )
-    result = views.reshape(product, (*product.extents[:split], *m, *n))
-    return Traced(_arranged(result, batch + rows + columns, output).value)
+    if bias is not None and bias.value.numel != columns:
+        raise FusionError(f"a `bias` of shape {bias.extents} does not fit {columns} columns")
+    result = _added(product, bias if bias is None else bias.flatten())
+    return _typed(result, input.element if out_dtype is None else out_dtype)
 
 
-def _parse(equation: str, tensors: Sequence[Traced]) -> tuple[list[list[str]], list[str]]:
-    """The labels of each operand and of the result. Those under `...` are "-1", "-2", ...."""
-    inputs, arrow, output = equation.replace(" ", "").replace("...", "*").partition("->")
-    texts = inputs.split(",")
-    if not len(texts) == len(tensors) <= 2:
-        raise FusionError(
-            f"{equation!r} has {len(texts)} terms, for {len(tensors)} tensors",
-            hint="`einsum` takes one or two tensors, with a term for each",
-        )
-
-    def labels(text: str, hidden: int) -> list[str]:
-        before, dots, after = text.partition("*")
-        found = [*before, *(map(str, range(-hidden, 0)) if dots else ()), *after]
-        if len(set(found)) != len(found) or (before + after).strip(string.ascii_letters):
-            raise FusionError(f"cannot read {equation!r}", "use each letter once in a term")
-        return found
-
-    hidden = [x.ndim - len(text.replace("*", "")) for text, x in zip(texts, tensors, strict=True)]
-    terms = [labels(text, count) for text, count in zip(texts, hidden, strict=True)]
-    if not arrow:
-        output = "*" + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    result = labels(output, max(hidden))
-    fits = all(len(term) == x.ndim for term, x in zip(terms, tensors, strict=True))
-    if not fits or not set(result) <= {label for term in terms for label in term}:
-        shapes = " and ".join(str(x.extents) for x in tensors)
-        raise FusionError(f"{equation!r} does not fit {shapes}", "give each axis one letter")
-    return terms, result
-
-
-def _summed(x: Traced, labels: list[str], needed: list[str]) -> tuple[Traced, list[str]]:
-    axes = [axis for axis, label in enumerate(labels) if label not in needed]
-    return total(x, axes) if axes else x, [label for label in labels if label in needed]
-
-
-def _arranged(x: Traced, labels: list[str], order: list[str]) -> Traced:
-    """`x` with its axes in `order`, and an axis of size 1 for each label that it lacks."""
-    x = views.permute(x, [labels.index(label) for label in order if label in labels])
-    return x[tuple(slice(None) if label in labels else None for label in order)]
+def _scale(name: str, scale: Traced, shape: tuple[int, int]) -> Traced:
+    if scale.value.numel == 1:
+        return scale.reshape(())
+    if scale.extents != shape:
+        raise FusionError(f"`{name}` has shape {scale.extents}, and must be one number or {shape}")
+    return scale

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend.library.arguments import axes_of, check_choice, check_kind, integer
+from cutlass_fuse.frontend.library.arguments import axes_of, check_choice, check_kind
 from cutlass_fuse.frontend.library.pointwise import cast, power
 from cutlass_fuse.frontend.numbers import Size, concrete
 from cutlass_fuse.frontend.operation import operation
-from cutlass_fuse.frontend.promotion import apply, held, truth
+from cutlass_fuse.frontend.parameters import Dtype, Int, Ints, Number
+from cutlass_fuse.frontend.promotion import apply, as_float, held, truth
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir import nodes, ops
@@ -35,8 +36,6 @@ def _reduce(
     kind: nodes.Reduction, input: Traced, dim: Any, keepdim: bool, first_wins: bool = False
 ) -> Traced:
     builder, axes = current().builder, _axes(input, dim)
-    if not isinstance(keepdim, bool):
-        raise FusionError("`keepdim` must be True or False", "give several dims as a tuple")
     if _count(input, dim) == 0 and kind.startswith("a"):
         raise FusionError(f"`{kind}` of no elements: axes {axes} of {input.extents} are empty")
     is_bool = input.element is DType.bool
@@ -54,7 +53,9 @@ def converted(input: Traced, dtype: Any) -> Traced:
 
 
 @operation("sum")
-def total(input: Traced, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
+def total(
+    input: Traced, dim: Ints | None = None, keepdim: bool = False, *, dtype: Dtype | None = None
+) -> Traced:
     x = converted(input, dtype)
     if x.element.kind == "float":
         return _reduce("sum", x, dim, keepdim)
@@ -62,70 +63,77 @@ def total(input: Traced, dim: Any = None, keepdim: bool = False, *, dtype: Any =
 
 
 @operation()
-def mean(input: Traced, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
+def mean(
+    input: Traced, dim: Ints | None = None, keepdim: bool = False, *, dtype: Dtype | None = None
+) -> Traced:
     x = converted(input, dtype)
     check_kind("the input of `mean`", x, "float")
     return _reduce("sum", x, dim, keepdim) / _count(x, dim)
 
 
-@operation()
-def var(
-    input: Traced,
-    dim: Any = None,
-    unbiased: bool = True,
-    keepdim: bool = False,
-    *,
-    correction: Any = None,
-) -> Traced:
-    check_kind("the input of `var` or `std`", input, "float")
-    if isinstance(dim, bool):  # torch's `var(input, unbiased)`
-        dim, unbiased = None, dim
-    freedom = _count(input, dim) - (int(unbiased) if correction is None else correction)
-    return _reduce("deviation", input, dim, keepdim) / (freedom if freedom > 0 else 0.0)
+def _register_spread(name: str, is_root: bool, with_mean: bool) -> Any:
+    def spread(
+        input: Traced,
+        dim: Ints | bool | None = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: Number | None = None,
+    ) -> Any:
+        check_kind(f"the input of `{name}`", input, "float")
+        # torch also has `var(input, unbiased)`.
+        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+        if correction is not None and not unbiased:
+            raise FusionError(f"`{name}` takes `unbiased` or `correction`, but not both")
+        freedom = _count(input, dim) - (int(unbiased) if correction is None else correction)
+        result = _reduce("deviation", input, dim, keepdim) / (freedom if freedom > 0 else 0.0)
+        if is_root:  # The slope at 0 is infinite, and torch takes it for 0.
+            result = apply(ops.SQRT, apply(ops.DETACH_AT, result, 0))
+        return (result, mean(input, dim, keepdim)) if with_mean else result
+
+    return operation(name, method=not with_mean)(spread)
+
+
+var = _register_spread("var", is_root=False, with_mean=False)
+_register_spread("std", is_root=True, with_mean=False)
+_register_spread("var_mean", is_root=False, with_mean=True)
+_register_spread("std_mean", is_root=True, with_mean=True)
 
 
 @operation()
-def std(input: Traced, *args: Any, **kwargs: Any) -> Traced:
-    return apply(ops.SQRT, var(input, *args, **kwargs))
-
-
-@operation(method=False)
-def var_mean(
-    input: Traced, dim: Any = None, unbiased: bool = True, keepdim: bool = False, **kwargs: Any
-) -> tuple[Traced, Traced]:
-    return var(input, dim, unbiased, keepdim, **kwargs), mean(input, dim, keepdim)
-
-
-@operation(method=False)
-def std_mean(input: Traced, *args: Any, **kwargs: Any) -> tuple[Traced, Traced]:
-    variance, centre = var_mean(input, *args, **kwargs)
-    return apply(ops.SQRT, variance), centre
-
-
-@operation()
-def amax(input: Traced, dim: Any = (), keepdim: bool = False) -> Traced:
+def amax(input: Traced, dim: Ints | None = (), keepdim: bool = False) -> Traced:
     return _reduce("amax", input, dim, keepdim)
 
 
 @operation()
-def amin(input: Traced, dim: Any = (), keepdim: bool = False) -> Traced:
+def amin(input: Traced, dim: Ints | None = (), keepdim: bool = False) -> Traced:
     return _reduce("amin", input, dim, keepdim)
 
 
 @operation()
-def argmax(input: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
-    return _reduce("argmax", input, None if dim is None else integer(dim), keepdim)
+def argmax(input: Traced, dim: Int | None = None, keepdim: bool = False) -> Traced:
+    return _reduce("argmax", input, dim, keepdim)
 
 
 @operation()
-def argmin(input: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
-    return _reduce("argmin", input, None if dim is None else integer(dim), keepdim)
+def argmin(input: Traced, dim: Int | None = None, keepdim: bool = False) -> Traced:
+    return _reduce("argmin", input, dim, keepdim)
 
 
 def _register_extreme(name: str, pairwise: ops.Op, kind: nodes.Reduction, position: Any) -> None:
-    def extreme(input: Traced, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
-        if isinstance(dim, Traced) or other is not None:
-            return apply(pairwise, input, dim if other is None else other)
+    def extreme(
+        input: Traced,
+        dim: Int | Traced | None = None,
+        keepdim: bool = False,
+        *,
+        other: Traced | None = None,
+    ) -> Any:
+        if isinstance(dim, Traced) and other is None:  # torch's `max(input, other)`
+            dim, other = None, dim
+        if other is not None:
+            if dim is not None or keepdim:
+                raise FusionError(f"`{name}` of two tensors takes no `dim=` or `keepdim=`")
+            return getattr(input, pairwise.name)(other)
         if dim is None:
             return _reduce(kind, input, (), keepdim)
         values = _reduce(kind, input, dim, keepdim, first_wins=True)
@@ -139,22 +147,24 @@ _register_extreme("min", ops.MINIMUM, "amin", argmin)
 
 
 @operation()
-def logsumexp(input: Traced, dim: Any, keepdim: bool = False) -> Traced:
-    x = input if input.element.kind == "float" else cast(input, DType.f32)
-    return _reduce("logsumexp", x, dim, keepdim)
+def logsumexp(input: Traced, dim: Ints, keepdim: bool = False) -> Traced:
+    return _reduce("logsumexp", as_float(input), dim, keepdim)
 
 
 @operation()
-def count_nonzero(input: Traced, dim: Any = None) -> Traced:
+def count_nonzero(input: Traced, dim: Ints | None = None) -> Traced:
     return total(Traced(truth(input)), dim)
 
 
 def _register_quantifier(name: str, kind: nodes.Reduction, of_nothing: bool) -> None:
-    def quantifier(input: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
+    def quantifier(input: Traced, dim: Ints | None = None, keepdim: bool = False) -> Traced:
         flags = Traced(truth(input))
-        if _count(input, dim) == 0:
-            return Traced(truth(total(flags, dim, keepdim) + of_nothing))
-        result = flags if dim in ((), []) else _reduce(kind, flags, dim, keepdim)
+        if dim in ((), []):
+            result = flags
+        elif _count(input, dim) == 0:
+            result = Traced(truth(total(flags, dim, keepdim) + of_nothing))
+        else:
+            result = _reduce(kind, flags, dim, keepdim)
         return cast(result, DType.u8) if input.element is DType.u8 else result
 
     operation(name)(quantifier)
@@ -166,7 +176,12 @@ _register_quantifier("all", "amin", of_nothing=True)
 
 @operation(method=False)
 def vector_norm(
-    input: Traced, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    input: Traced,
+    ord: Number = 2,
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: Dtype | None = None,
 ) -> Traced:
     x, order = converted(input, dtype), concrete(ord)
     check_kind("the input of a norm", x, "float")
@@ -174,14 +189,22 @@ def vector_norm(
         return (amax if order > 0 else amin)(x.abs(), dim, keepdim)
     if order in (0, 1):
         return total(x.abs() if order else x.abs().sign(), dim, keepdim)
+    if order < 1:  # The slope at 0 is infinite, and torch takes it for 0.
+        x = apply(ops.DETACH_AT, x, 0)
     powers = total(power(x if order == 2 else x.abs(), order), dim, keepdim)
+    if order < 0:
+        return power(powers, 1 / order)
     # The same value as the root alone, with torch's gradient of zero at the origin.
     return apply(ops.WHERE, powers == 0, 0, power(powers, 1 / order))
 
 
-@operation()
-def norm(
-    input: Traced, p: Any = "fro", dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+@operation("norm", function=False)
+def norm_method(
+    input: Traced,
+    p: Number | str | None = "fro",
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    dtype: Dtype | None = None,
 ) -> Traced:
     if isinstance(p, str | None):
         check_choice("p", p, ("fro", None))
@@ -189,10 +212,38 @@ def norm(
     return vector_norm(input, p, dim, keepdim, dtype=dtype)
 
 
+@operation(method=False)
+def norm(
+    input: Traced,
+    p: Number | str | None = "fro",
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: Dtype | None = None,
+) -> Traced:
+    return norm_method(input, p, dim, keepdim, dtype)
+
+
+@operation("linalg.norm", function=False, method=False)
 def matrix_or_vector_norm(
-    input: Any, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    input: Traced,
+    ord: Number | str | None = None,
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: Dtype | None = None,
 ) -> Traced:
     """`linalg.norm`, which over two axes means a matrix norm."""
-    if ord not in (None, "fro") and len(_axes(input, dim)) != 1:
-        raise FusionError(f"the matrix norm of order {ord} is not supported", "use `vector_norm`")
-    return norm(input, ord, dim, keepdim, dtype=dtype)
+    order, axes = concrete(ord), _axes(input, dim)
+    if order is None or (len(axes) == 1 and order != "fro") or (len(axes), order) == (2, "fro"):
+        return norm(input, order, dim, keepdim, dtype=dtype)
+    if len(axes) != 2 or order not in (1, -1, math.inf, -math.inf):
+        raise FusionError(
+            f"the matrix norm of order {order} over axes {axes} is not supported",
+            hint="use `vector_norm`",
+        )
+    summed, compared = axes if abs(order) == 1 else axes[::-1]
+    sums = vector_norm(input, 1, summed, True, dtype=dtype)
+    if order > 0 and input.extents[compared] == 0:
+        return total(sums, axes, keepdim)
+    return (amax if order > 0 else amin)(sums, axes, keepdim)

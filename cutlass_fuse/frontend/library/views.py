@@ -7,17 +7,25 @@ from typing import Any
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend.library.arguments import axes_of, axis_of, integer, integers
+from cutlass_fuse.frontend.library.arguments import (
+    axes_of,
+    axis_and_extent,
+    axis_of,
+    integer,
+    integers,
+    one_form,
+)
 from cutlass_fuse.frontend.numbers import is_number
 from cutlass_fuse.frontend.operation import operation
-from cutlass_fuse.frontend.promotion import as_traced, common_shape, held, result_type
+from cutlass_fuse.frontend.parameters import Dtype, Int, Ints, MemoryFormat
+from cutlass_fuse.frontend.promotion import common_shape, held, result_type
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
 
 
 @operation(function=False)
-def size(input: Traced, dim: Any = None) -> Any:
-    return input.shape if dim is None else input.shape[axis_of(dim, input.ndim)]
+def size(input: Traced, dim: Int | None = None) -> Any:
+    return input.shape if dim is None else input.shape[axis_and_extent(input, dim)[0]]
 
 
 @operation("dim", "ndimension", function=False)
@@ -41,7 +49,7 @@ def element_size(input: Traced) -> int:
 
 
 @operation(function=False)
-def contiguous(input: Traced, memory_format: Any = None) -> Traced:
+def contiguous(input: Traced, *, memory_format: MemoryFormat | None = None) -> Traced:
     return input.viewed_as(input.value, exact=False)
 
 
@@ -57,15 +65,15 @@ def _reshaped(input: Traced, sizes: Sequence[int], exact: bool) -> Traced:
 
 
 @operation()
-def reshape(input: Traced, *sizes: Any, shape: Any = None) -> Traced:
-    return _reshaped(input, integers(sizes if shape is None else shape), exact=False)
+def reshape(input: Traced, *sizes: Ints, shape: Ints | None = None) -> Traced:
+    return _reshaped(input, one_form("shape", sizes, shape), exact=False)
 
 
 @operation(function=False)
-def view(input: Traced, *sizes: Any, size: Any = None) -> Traced:
-    if sizes and not (is_number(sizes[0]) or isinstance(sizes[0], Sequence | Traced)):
+def view(input: Traced, *sizes: Ints | Dtype, size: Ints | None = None) -> Traced:
+    if sizes and not (is_number(sizes[0]) or isinstance(sizes[0], tuple | list)):
         raise FusionError("`view` cannot reinterpret bits as another dtype", "convert with `.to`")
-    return _reshaped(input, integers(sizes if size is None else size), exact=True)
+    return _reshaped(input, one_form("size", sizes, size), exact=True)
 
 
 @operation(function=False)
@@ -79,7 +87,7 @@ def view_as(input: Traced, other: Traced) -> Traced:
 
 
 @operation("flatten", "ravel")
-def flatten(input: Traced, start_dim: Any = 0, end_dim: Any = -1) -> Traced:
+def flatten(input: Traced, start_dim: Int = 0, end_dim: Int = -1) -> Traced:
     first, last = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim)
     if first > last:
         raise FusionError(f"`flatten` cannot start at axis {first} and end at axis {last}")
@@ -88,7 +96,7 @@ def flatten(input: Traced, start_dim: Any = 0, end_dim: Any = -1) -> Traced:
 
 
 @operation()
-def unflatten(input: Traced, dim: Any, sizes: Any) -> Traced:
+def unflatten(input: Traced, dim: Int, sizes: Ints) -> Traced:
     axis, shape, parts = axis_of(dim, input.ndim), input.extents, integers(sizes)
     if known := -math.prod(parts) * (parts.count(-1) == 1):  # Other axes may be empty.
         parts = tuple(shape[axis] // known if part == -1 else part for part in parts)
@@ -96,30 +104,35 @@ def unflatten(input: Traced, dim: Any, sizes: Any) -> Traced:
 
 
 @operation()
-def squeeze(input: Traced, *dims: Any, dim: Any = None) -> Traced:
-    chosen = dims if dim is None else dim
-    axes = range(input.ndim) if chosen == () else axes_of(chosen, input.ndim)
+def squeeze(input: Traced, *dims: Ints, dim: Ints | None = None) -> Traced:
+    is_all = not dims and dim is None
+    axes = range(input.ndim) if is_all else axes_of(one_form("dim", dims, dim), input.ndim)
     units = [axis for axis in axes if input.extents[axis] == 1]
     return input.viewed_as(current().builder.squeeze(input.value, units))
 
 
 @operation()
-def unsqueeze(input: Traced, dim: Any) -> Traced:
+def unsqueeze(input: Traced, dim: Int) -> Traced:
     return input.viewed_as(current().builder.broadcast(input.value, [axis_of(dim, input.ndim + 1)]))
 
 
 @operation()
-def permute(input: Traced, *order: Any, dims: Any = None) -> Traced:
-    axes = axes_of(order if dims is None else dims, input.ndim)
+def permute(input: Traced, *order: Ints, dims: Ints | None = None) -> Traced:
+    axes = axes_of(one_form("dims", order, dims), input.ndim)
     if len(axes) != input.ndim:
         raise FusionError(f"{axes} does not permute the axes of {input.extents}", "name each once")
     return input.viewed_as(current().builder.permute(input.value, axes))
 
 
-@operation("transpose", "swapaxes", "swapdims")
-def transpose(input: Traced, dim0: Any, dim1: Any) -> Traced:
+@operation("transpose", "swapdims")
+def transpose(input: Traced, dim0: Int, dim1: Int) -> Traced:
     a, b = axis_of(dim0, input.ndim), axis_of(dim1, input.ndim)
     return permute(input, [{a: b, b: a}.get(axis, axis) for axis in range(input.ndim)])
+
+
+@operation()
+def swapaxes(input: Traced, axis0: Int, axis1: Int) -> Traced:
+    return transpose(input, axis0, axis1)
 
 
 @operation()
@@ -130,7 +143,7 @@ def t(input: Traced) -> Traced:
 
 
 @operation("movedim", "moveaxis")
-def movedim(input: Traced, source: Any, destination: Any) -> Traced:
+def movedim(input: Traced, source: Ints, destination: Ints) -> Traced:
     sources, destinations = axes_of(source, input.ndim), axes_of(destination, input.ndim)
     if len(sources) != len(destinations):
         raise FusionError(f"cannot move axes {sources} to {destinations}", "give as many of each")
@@ -141,8 +154,8 @@ def movedim(input: Traced, source: Any, destination: Any) -> Traced:
 
 
 @operation(function=False)
-def expand(input: Traced, *sizes: Any, size: Any = None) -> Traced:
-    wanted = integers(sizes if size is None else size)
+def expand(input: Traced, *sizes: Ints, size: Ints | None = None) -> Traced:
+    wanted = one_form("size", sizes, size)
     old = (-1,) * (len(wanted) - input.ndim) + input.extents
     shape = tuple(have if want == -1 else want for have, want in zip(old, wanted, strict=False))
     fits = all(new >= 0 and have in (-1, 1, new) for have, new in zip(old, shape, strict=False))
@@ -154,7 +167,7 @@ def expand(input: Traced, *sizes: Any, size: Any = None) -> Traced:
 
 
 @operation()
-def broadcast_to(input: Traced, *sizes: Any, size: Any = None) -> Traced:
+def broadcast_to(input: Traced, *sizes: Ints, size: Ints | None = None) -> Traced:
     return expand(input, *sizes, size=size)
 
 
@@ -176,9 +189,8 @@ def sliced(input: Traced, axis: int, start: int, stop: int, step: int = 1) -> Tr
 
 
 @operation()
-def narrow(input: Traced, dim: Any, start: Any, length: Any) -> Traced:
-    axis, first, count = axis_of(dim, input.ndim), integer(start), integer(length)
-    extent = input.extents[axis]
+def narrow(input: Traced, dim: Int, start: Int, length: Int) -> Traced:
+    (axis, extent), first, count = axis_and_extent(input, dim), integer(start), integer(length)
     first += extent * (first < 0)
     if not 0 <= first <= first + count <= extent:
         raise FusionError(f"axis {axis} of {input.extents} has no {count} elements from {start} on")
@@ -186,25 +198,30 @@ def narrow(input: Traced, dim: Any, start: Any, length: Any) -> Traced:
 
 
 @operation()
-def select(input: Traced, dim: Any, index: Any) -> Traced:
-    axis, position = axis_of(dim, input.ndim), integer(index)
-    if input.ndim == 0 or not -input.extents[axis] <= position < input.extents[axis]:
+def select(input: Traced, dim: Int, index: Int) -> Traced:
+    (axis, extent), position = axis_and_extent(input, dim), integer(index)
+    if not -extent <= position < extent:
         raise FusionError(f"index {position} is out of range for axis {axis} of {input.extents}")
     return squeeze(narrow(input, axis, position, 1), axis)
 
 
-@operation("split", "split_with_sizes")
-def split(
-    input: Traced, split_size_or_sections: Any = None, dim: Any = 0, *, split_size: Any = None
-) -> tuple[Traced, ...]:
-    axis = axis_of(dim, input.ndim)
-    extent = input.extents[axis]
-    wanted = split_size if split_size_or_sections is None else split_size_or_sections
-    sizes = integers(wanted)
-    if not isinstance(wanted, Sequence) and sizes[0] > 0:
+@operation(method=False)
+def split(tensor: Traced, split_size_or_sections: Ints, dim: Int = 0) -> tuple[Traced, ...]:
+    return split_with_sizes(tensor, split_size_or_sections, dim)
+
+
+@operation("split", function=False)
+def split_method(input: Traced, split_size: Ints, dim: Int = 0) -> tuple[Traced, ...]:
+    return split_with_sizes(input, split_size, dim)
+
+
+@operation()
+def split_with_sizes(input: Traced, split_sizes: Ints, dim: Int = 0) -> tuple[Traced, ...]:
+    (axis, extent), sizes = axis_and_extent(input, dim), integers(split_sizes)
+    if not isinstance(split_sizes, Sequence) and sizes[0] > 0:
         _count(-(-extent // sizes[0]) or 1)
         sizes = tuple(min(sizes[0], extent - start) for start in range(0, extent or 1, sizes[0]))
-    if sum(sizes) != extent or min(sizes) < 0:
+    if sum(sizes) != extent or min(sizes, default=0) < 0:
         raise FusionError(
             f"cannot split axis {axis} of {input.extents} into {sizes}",
             hint=f"the sizes must add up to {extent}",
@@ -225,15 +242,14 @@ def _count(parts: Any) -> int:
 
 
 @operation()
-def chunk(input: Traced, chunks: Any, dim: Any = 0) -> tuple[Traced, ...]:
-    extent, count = input.extents[axis_of(dim, input.ndim)], _count(chunks)
+def chunk(input: Traced, chunks: Int, dim: Int = 0) -> tuple[Traced, ...]:
+    (_, extent), count = axis_and_extent(input, dim), _count(chunks)
     return split(input, -(-extent // count) or [0] * count, dim)
 
 
 @operation()
-def tensor_split(input: Traced, indices_or_sections: Any, dim: Any = 0) -> tuple[Traced, ...]:
-    axis = axis_of(dim, input.ndim)
-    extent = input.extents[axis]
+def tensor_split(input: Traced, indices_or_sections: Ints, dim: Int = 0) -> tuple[Traced, ...]:
+    axis, extent = axis_and_extent(input, dim)
     if isinstance(indices_or_sections, Sequence):
         inner = [slice(index).indices(extent)[1] for index in integers(indices_or_sections)]
     else:
@@ -243,20 +259,21 @@ def tensor_split(input: Traced, indices_or_sections: Any, dim: Any = 0) -> tuple
 
 
 @operation()
-def unbind(input: Traced, dim: Any = 0) -> tuple[Traced, ...]:
-    axis = axis_of(dim, input.ndim)
-    return tuple(squeeze(part, axis) for part in _cut(input, axis, range(input.extents[axis] + 1)))
+def unbind(input: Traced, dim: Int = 0) -> tuple[Traced, ...]:
+    axis, extent = axis_and_extent(input, dim)
+    return tuple(squeeze(part, axis) for part in _cut(input, axis, range(extent + 1)))
 
 
-def _parts(tensors: Any) -> list[Traced]:
-    if not isinstance(tensors, Sequence) or not tensors:
+def _check_any(tensors: Sequence[Traced]) -> None:
+    if not tensors:
         raise FusionError("there are no tensors to join", hint="give a list or tuple of tensors")
-    return [as_traced(tensor) for tensor in tensors]
 
 
 @operation("cat", "concat", "concatenate", method=False)
-def cat(tensors: Sequence[Traced], dim: Any = 0) -> Traced:
-    parts = _parts(tensors)
+def cat(tensors: Sequence[Traced], dim: Int = 0) -> Traced:
+    _check_any(tensors)
+    # As in torch, an empty vector fits beside any shape.
+    parts = [tensor for tensor in tensors if tensor.extents != (0,)] or tensors
     axis = axis_of(dim, parts[0].ndim)
     rest = {(part.ndim, part.extents[:axis], part.extents[axis + 1 :]) for part in parts}
     if len(rest) > 1 or parts[0].ndim == 0:
@@ -264,20 +281,22 @@ def cat(tensors: Sequence[Traced], dim: Any = 0) -> Traced:
             f"cannot join {', '.join(str(part.extents) for part in parts)} along axis {axis}",
             hint="the other axes must agree",
         )
-    dtype: DType = result_type(parts)
+    dtype: DType = result_type(tensors)
     return Traced(current().builder.cat([held(part, dtype) for part in parts], axis, dtype))
 
 
 @operation(method=False)
-def stack(tensors: Sequence[Traced], dim: Any = 0) -> Traced:
-    parts = _parts(tensors)
-    if len({part.extents for part in parts}) > 1:
-        shapes = ", ".join(str(part.extents) for part in parts)
+def stack(tensors: Sequence[Traced], dim: Int = 0) -> Traced:
+    _check_any(tensors)
+    if len({tensor.extents for tensor in tensors}) > 1:
+        shapes = ", ".join(str(tensor.extents) for tensor in tensors)
         raise FusionError(f"cannot stack {shapes}", hint="the shapes must be equal")
-    return cat([unsqueeze(part, dim) for part in parts], dim)
+    return cat([unsqueeze(tensor, dim) for tensor in tensors], dim)
 
 
 def _repeated(input: Traced, axis: int, count: int, inner: bool) -> Traced:
+    if count < 0:
+        raise FusionError(f"cannot repeat a tensor {count} times")
     widened = unsqueeze(input, axis + inner)
     shape = [*widened.extents]
     shape[axis + inner] = count
@@ -285,25 +304,31 @@ def _repeated(input: Traced, axis: int, count: int, inner: bool) -> Traced:
 
 
 @operation()
-def repeat_interleave(input: Traced, repeats: Any, dim: Any = None) -> Traced:
+def repeat_interleave(
+    input: Traced, repeats: Int, dim: Int | None = None, *, output_size: Int | None = None
+) -> Traced:
     if dim is None:
         input, dim = flatten(input), 0
-    return _repeated(input, axis_of(dim, input.ndim), integer(repeats), inner=True)
+    axis, extent = axis_and_extent(input, dim)
+    if output_size is not None and output_size != extent * repeats:
+        raise FusionError(f"`output_size` must be {extent * repeats}")
+    return _repeated(input, axis, integer(repeats), inner=True)
 
 
 @operation(function=False)
-def repeat(input: Traced, *repeats: Any) -> Traced:
-    if len(integers(repeats)) < input.ndim:
+def repeat(input: Traced, *counts: Ints, repeats: Ints | None = None) -> Traced:
+    repeats = one_form("repeats", counts, repeats)
+    if len(repeats) < input.ndim:
         raise FusionError(
             f"`repeat` needs a count for each axis of {input.extents}",
             hint="NumPy's `repeat` is `repeat_interleave` here",
         )
-    return tile(input, *repeats)
+    return tile(input, repeats)
 
 
 @operation()
-def tile(input: Traced, *repeats: Any, dims: Any = None) -> Traced:
-    counts = integers(repeats if dims is None else dims)
+def tile(input: Traced, *repeats: Ints, dims: Ints | None = None) -> Traced:
+    counts = one_form("dims", repeats, dims)
     result = Traced(current().builder.broadcast(input.value, range(len(counts) - input.ndim)))
     for axis, count in enumerate(counts, result.ndim - len(counts)):
         if count != 1:
@@ -312,10 +337,13 @@ def tile(input: Traced, *repeats: Any, dims: Any = None) -> Traced:
 
 
 @operation()
-def roll(input: Traced, shifts: Any, dims: Any = None) -> Traced:
-    if dims is None:
-        return reshape_as(roll(flatten(input), shifts, 0), input)
-    for shift, dim in zip(integers(shifts), integers(dims), strict=True):
-        cut = -shift % (input.extents[axis_of(dim, input.ndim)] or 1)
+def roll(input: Traced, shifts: Ints, dims: Ints | None = ()) -> Traced:
+    steps, axes = integers(shifts), () if dims is None else integers(dims)
+    if len(steps) != max(len(axes), 1):
+        raise FusionError(f"cannot roll dims {axes} by {steps}", "give one shift for each dim")
+    if not axes:
+        return Traced(reshape_as(roll(flatten(input), steps, 0), input).value)
+    for step, dim in zip(steps, axes, strict=True):
+        cut = -step % (axis_and_extent(input, dim)[1] or 1)
         input = cat(tensor_split(input, [cut], dim)[::-1], dim)
     return input
