@@ -39,7 +39,7 @@ CF_INLINE bool isinf(float x) { return fabsf(x) == __uint_as_float(infinity_bits
 CF_INLINE bool isfinite(float x) { return fabsf(x) < __uint_as_float(infinity_bits); }
 template <class T> CF_INLINE bool is_negative(T x) { return static_cast<long long>(x) < 0; }
 // 65520 is halfway from the largest f16 to 2^16, and rounds up.
-CF_INLINE float overflow_f16(float x) {
+CF_INLINE float overflow(float x) {
   return fabsf(x) < 65520.f ? x : x * __uint_as_float(infinity_bits);
 }
 

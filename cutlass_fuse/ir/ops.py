@@ -127,7 +127,7 @@ LOGICAL_NOT = _predicate("logical_not", np.logical_not, "!{0}", doc="Whether x i
 ISNAN = Op("isnan", 1, np.isnan, "Whether x is NaN", kinds=ANY, result=DType.bool)
 ISINF = Op("isinf", 1, np.isinf, "Whether x is infinite", kinds=ANY, result=DType.bool)
 ISFINITE = Op("isfinite", 1, np.isfinite, "Whether x is finite", kinds=ANY, result=DType.bool)
-OVERFLOW_F16 = Op("overflow_f16", 1, ref.overflow_f16, "x, or the infinity that it is in f16",
+OVERFLOW = Op("overflow", 1, ref.overflow, "x, or the infinity that it is in f16",
                   instructions=2, public=False, partials=lambda y, x: (1,))
 
 # Bits. A shift by less than 0, or by the type's width or more, shifts everything out.

@@ -86,7 +86,7 @@ def gelu_slope(x: Any) -> Any:
     return normal_cdf(x) + x * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
 
-def overflow_f16(x: Any) -> Any:
+def overflow(x: Any) -> Any:
     return np.where(np.abs(x) < 65520, x, x * math.inf)
 
 

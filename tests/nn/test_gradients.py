@@ -22,7 +22,7 @@ SPELLINGS = {
     "acosh": lambda x: torch.acosh(x + 1),
 }
 POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "pow", "acosh"}
-WITHOUT_SPELLING = (ops.BRANCH, ops.DETACH_AT, ops.OVERFLOW_F16, ops.OVERWRITE)
+WITHOUT_SPELLING = (ops.BRANCH, ops.DETACH_AT, ops.OVERFLOW, ops.OVERWRITE)
 DIFFERENTIABLE = [op for op in ops.OPS.values() if op.partials and op not in WITHOUT_SPELLING]
 
 

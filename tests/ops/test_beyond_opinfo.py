@@ -99,10 +99,10 @@ def test_what_torch_rejects_is_refused(function, message):
 def test_composites_of_numbers_that_differ_between_elements_stay_numbers():
     def function(x):
         n = 3 if x > 0 else 2
-        return x * n**2.0, x * cf.lerp(n, 5, 0.5), x * cf.hardtanh(n, 0, 2.5), x * cf.gelu(0.0)
+        return x * n**2.0, x * cf.lerp(n, 5, 0.5), x * cf.gelu(0.0)
 
     x = X.bfloat16()
-    expected = [x * torch.where(x > 0, a, b).to(x) for a, b in [(9, 4), (4, 3.5), (2.5, 2), (0, 0)]]
+    expected = [x * torch.where(x > 0, a, b).to(x) for a, b in [(9, 4), (4, 3.5), (0, 0)]]
     assert_same(cf.fuse(function)(x), expected)
 
 

@@ -14,7 +14,8 @@ from cutlass_fuse.ir import ops
 from support.oracle import agree, is_torchs, results_and_gradients
 
 INF = math.inf
-POINTS = [0.0, -0.0, 0.25, 0.5, -0.5, 1, -1, 2, 3, -3, 6, 20, 100, -100, INF, -INF]
+# exp(100) overflows. exp(-80) is not yet subnormal, where a kernel may give 0.
+POINTS = [0.0, -0.0, 0.25, 0.5, -0.5, 1, -1, 2, 3, -3, 6, 20, 100, -80, INF, -INF]
 FEW_POINTS = [0.0, 0.5, 1, -1, INF, -INF]
 
 

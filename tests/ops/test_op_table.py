@@ -27,7 +27,7 @@ IN_TORCH = {
     ops.BRANCH: torch.where,
     ops.OVERWRITE: lambda a, b: a.clone().copy_(b),
     ops.DETACH_AT: lambda a, b: a,
-    ops.OVERFLOW_F16: lambda x: x.where(x.float().half().isfinite(), x * math.inf),
+    ops.OVERFLOW: lambda x: x.where(x.float().half().isfinite(), x * math.inf),
     ops.TRUNC_DIVIDE: functools.partial(torch.div, rounding_mode="trunc"),
     ops.SOFTPLUS: functools.partial(F.softplus, threshold=700),
     ops.GELU_TANH: gelu_tanh,

@@ -72,7 +72,7 @@ def describing(args, kwargs):
 
 
 def verdict(info, spelling, args, kwargs, as_constants=False, place=lambda x: x):
-    """ "right", "rejected" if torch rejects the sample too, or a kind of refusal. Or it raises."""
+    """Gives "right", a kind of refusal, or how torch rejects the sample. A wrong result raises."""
     function = fused(spelling, as_constants)
     with describing(args, kwargs):
         try:
@@ -211,7 +211,7 @@ def test_the_default_dtype(info):
             if not tensors_in(args):  # Let it choose the dtype of the tensor that it makes.
                 kwargs = {key: value for key, value in kwargs.items() if key != "dtype"}
             with default_dtype(default):
-                assert verdict(info, spelling, args, kwargs)
+                assert verdict(info, spelling, args, kwargs) in ("right", "beyond torch", *REFUSALS)
 
 
 def kernel_samples(info, count):
@@ -228,7 +228,7 @@ def kernel_samples(info, count):
 
 
 KERNEL_OPS = [info for info in INFOS if info.name != "double"]
-IN_CI = some(KERNEL_OPS, 40, seed=0)
+IN_CI = some(KERNEL_OPS, 60, seed=0)
 
 
 @pytest.mark.parametrize(
@@ -242,4 +242,5 @@ IN_CI = some(KERNEL_OPS, 40, seed=0)
 def test_compiled(device, info, count):
     with one_config():
         for args, kwargs in kernel_samples(info, count):
-            assert verdict(info, spellings_of(info)[0], args, kwargs, place=device.tensor)
+            found = verdict(info, spellings_of(info)[0], args, kwargs, place=device.tensor)
+            assert found in ("right", *REFUSALS)

@@ -107,8 +107,8 @@ def samples_of(info, dtype, requires_grad=False, reference=False):
     if dtype not in supported("cpu") or (requires_grad and not info.supports_autograd):
         return []
     torch.manual_seed(0)
-    # Asked for gradients, these two generators fail.
-    reference &= not (requires_grad and info.name in ("addcmul", "clamp"))
+    # Asked for gradients, these generators fail.
+    reference &= not (requires_grad and info.name in ("addcmul", "clamp", "where"))
     make = info.reference_inputs if reference else info.sample_inputs
     samples = [arguments_of(x) for x in make("cpu", dtype, requires_grad, set_seed=False)]
     # Some are views that were taken under `no_grad`, by which autograd cannot differentiate.

@@ -88,5 +88,5 @@ def overflowed(operand: Any) -> Any:
     Other dtypes need none: bf16 has the range of f32, and fp8 saturates.
     """
     if isinstance(operand, Traced) and operand.element is DType.f16 and not is_rounded(operand):
-        return apply(ops.OVERFLOW_F16, operand)
+        return apply(ops.OVERFLOW, operand)
     return operand
