@@ -74,8 +74,16 @@ def spellings_of(info):
     return found
 
 
+def _scaled_mm(a, b, scale_a, scale_b):
+    """Also in float64, which settles the sums that torch's own f32 arithmetic gets wrong."""
+    if a.dtype is torch.float64:
+        return a @ b * scale_a * scale_b
+    return torch._scaled_mm(a, b, scale_a, scale_b)
+
+
 # In place of OpInfo's own wrappers, which tracing cannot see into.
 _UNWRAPPED = {
+    "torch._scaled_mm": _scaled_mm,
     "where": lambda x, mask, other: torch.where(mask, x, other),
     "nn.functional.dropout": torch.nn.functional.dropout,
     "nn.functional.embedding": lambda weight, index, **kwargs: torch.nn.functional.embedding(
@@ -107,6 +115,7 @@ def samples_of(info, dtype, requires_grad=False, reference=False):
     if dtype not in supported("cpu") or (requires_grad and not info.supports_autograd):
         return []
     torch.manual_seed(0)
+    random.seed(0)
     # Asked for gradients, these generators fail.
     reference &= not (requires_grad and info.name in ("addcmul", "clamp", "where"))
     make = info.reference_inputs if reference else info.sample_inputs
