@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.frontend.numbers import is_number
 from cutlass_fuse.frontend.tracer import current
+from cutlass_fuse.frontend.trees import leaves
 from cutlass_fuse.frontend.values import Traced
 
 
@@ -45,10 +46,6 @@ _ON_CUDA = _Policy(
 )  # fmt: skip
 # Their operands must have one dtype. Other ops promote, so that one f32 operand is enough.
 _PRODUCTS = {"cdist", "dot", "inner", "tensordot"}
-
-
-def is_on_cuda() -> bool:
-    return "cuda" in str(getattr(current().example, "device", "cpu"))
 
 
 def lowered(value: Traced) -> Traced:
@@ -94,10 +91,11 @@ def _listed_as(name: str, arguments: dict[str, Any]) -> str:
 
 def call(name: str, body: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
     """Calls the op `name` under autocast. One that is given its result's dtype is left alone."""
-    policy, arguments = _ON_CUDA if is_on_cuda() else _ON_CPU, bound.arguments
+    arguments = bound.arguments
+    tensors = [x for x in leaves(arguments) if isinstance(x, Traced) and not x.weak]
+    policy = _ON_CUDA if tensors and tensors[0].is_cuda else _ON_CPU
     has_dtype = any(arguments.get(key) is not None for key in ("dtype", "out_dtype"))
     name = "" if has_dtype else _listed_as(name, arguments)
-    tensors = [x for x in arguments.values() if isinstance(x, Traced) and not x.weak]
     is_promoted = name in policy.promoted and any(x.element is DType.f32 for x in tensors)
     is_widened = name in policy.widened or is_promoted
     if is_widened:

@@ -80,9 +80,9 @@ def on_cuda(x):
     return torch.empty(x.shape, dtype=x.dtype, device="cuda")
 
 
-# A fake CUDA tensor cannot be subscripted, only numbers reach `__rdiv__`, the samples of `to` move
-# to the CPU, and the nuclear norm is refused.
-LEFT_OUT = ("__getitem__", "__rdiv__", "to", "norm.nuc")
+# A fake CUDA tensor cannot be subscripted, the samples of `to` move to the CPU, and the nuclear
+# norm is refused.
+LEFT_OUT = ("__getitem__", "to", "norm.nuc")
 
 
 @pytest.mark.parametrize("place", ["cpu", "cuda"])

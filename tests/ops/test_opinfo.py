@@ -108,9 +108,10 @@ def rejection(error, function, args, kwargs):
 
 
 def verdicts(info, dtypes, every_spelling=True, **options):
-    spellings, found = spellings_of(info), []
+    found = []
     for number, dtype in enumerate(dtypes):
         for turn, (args, kwargs) in enumerate(samples_of(info, dtype, **options), number):
+            spellings = spellings_of(info, with_operators=not kwargs)
             chosen = spellings if every_spelling else [spellings[turn % len(spellings)]]
             if isinstance(args[0], int | float | complex):  # A number has no methods.
                 chosen = [] if info.name.startswith("__") else spellings[:1]

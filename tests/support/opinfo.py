@@ -1,15 +1,20 @@
 """The entries of torch's OpInfo database for the ops of the language, and their samples."""
 
+import operator
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cutlass_fuse.frontend import library as library
 from cutlass_fuse.frontend.registry import FUNCTIONS, METHODS
+
+# Importing it would freeze `torch.backends`' flags for every other test of the process.
+with mock.patch("torch.backends.disable_global_flags"):
+    from torch.testing._internal.common_methods_invocations import op_db
 
 DTYPES = [
     torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64,
@@ -51,10 +56,13 @@ def each_op(condition=lambda info: True):
     return pytest.mark.parametrize("info", chosen, ids=lambda info: info.full_name)
 
 
-def spellings_of(info):
+def spellings_of(info, with_operators=False):
     """The ways to call an op, each as a function of its arguments. The first is the usual one."""
-    if info.name.startswith("__"):  # OpInfo would call `torch.Tensor`'s on the traced tensor.
-        return [_method(info.name.replace("rdiv", "rtruediv"))]
+    if info.name == "__getitem__":
+        return [operator.getitem]
+    if info.name.startswith("__r"):
+        function = getattr(operator, info.name.replace("__r", "__").replace("div", "truediv"))
+        return [lambda x, other: function(other, x)]
     if info.name == "zero_":
         return [_on_a_copy(_method("zero_"))]
     found = [_UNWRAPPED.get(info.name, info.op)]
@@ -67,9 +75,9 @@ def spellings_of(info):
         if name in METHODS and each.inplace_variant:
             is_method = hasattr(torch.Tensor, name + "_")
             found.append(_on_a_copy(_method(name + "_") if is_method else each.inplace_variant))
-    if info.operator_variant:
+    if with_operators and info.operator_variant:
         found.append(info.operator_variant)
-    if info.inplace_operator_variant:
+    if with_operators and info.inplace_operator_variant:
         found.append(_on_a_copy(info.inplace_operator_variant))
     return found
 

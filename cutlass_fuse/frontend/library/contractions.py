@@ -81,7 +81,7 @@ def einsum(equation: str, *operands: Traced | Sequence[Traced]) -> Traced:
 
 def _outside_a_product(x: Traced) -> Traced:
     """CUDA's autocast lowers all of `einsum`, and the CPU's only its product."""
-    return autocast.lowered(x) if autocast.is_on_cuda() else x
+    return autocast.lowered(x) if x.is_cuda else x
 
 
 def _parse(equation: str, tensors: Sequence[Traced]) -> tuple[list[list[str]], list[str]]:
