@@ -51,7 +51,7 @@ def is_numeric(value: Any) -> bool:
 
 
 @operation("__truth__", function=False)
-def mask_of(input: Traced) -> Traced:
+def mask_of(input: Any) -> Traced:
     return Traced(truth(input), weak=True)
 
 

@@ -20,7 +20,7 @@ from cutlass_fuse.frontend.tracer import active, current, tracing
 from cutlass_fuse.frontend.values import Traced
 
 # torch has internal functions of these names, with other arguments.
-_ONLY_FUNCTIONAL = ("binary_cross_entropy_with_logits", "embedding")
+_ONLY_FUNCTIONAL = ("batch_norm", "binary_cross_entropy_with_logits", "embedding", "kl_div")
 
 
 def torch_spellings(name: str) -> list[Any]:
