@@ -128,7 +128,7 @@ ISNAN = Op("isnan", 1, np.isnan, "Whether x is NaN", kinds=ANY, result=DType.boo
 ISINF = Op("isinf", 1, np.isinf, "Whether x is infinite", kinds=ANY, result=DType.bool)
 ISFINITE = Op("isfinite", 1, np.isfinite, "Whether x is finite", kinds=ANY, result=DType.bool)
 OVERFLOW = Op("overflow", 1, ref.overflow, "x, or the infinity that it is in f16",
-                  instructions=2, public=False, partials=lambda y, x: (1,))
+              instructions=2, public=False, partials=lambda y, x: (1,))
 
 # Bits. A shift by less than 0, or by the type's width or more, shifts everything out.
 BITWISE_AND = Op("bitwise_and", 2, np.bitwise_and, "`a & b`", kinds=BITS)

@@ -281,13 +281,3 @@ def test_questions_about_the_call_get_eagers_answers(backend):
     compiled = torch.compile(lambda x, y: fused(x, y), backend=backend, fullgraph=True)
     x, y = torch.ones(2, requires_grad=True), torch.ones(2)
     assert torch.equal(compiled(x, y), function(x, y))
-
-
-def test_a_graph_on_a_gpu_follows_that_gpus_autocast():
-    fused = cf.fuse(lambda x: (x.softmax(-1), x[: 1 + x.is_cuda]))
-    with (
-        torch._subclasses.FakeTensorMode(),
-        mock.patch.object(library, "autocast_state", lambda: [("cuda", cf.DType.bf16)]),
-    ):
-        probabilities, rows = fused(torch.empty(4, 4, dtype=torch.bfloat16, device="cuda"))
-    assert (probabilities.dtype, len(rows)) == (torch.float32, 2)

@@ -136,3 +136,12 @@ def test_a_product_in_place_is_not_lowered():
 
     with torch.autocast("cpu", torch.bfloat16):
         assert agrees_with_torch(function, randn(8, 8, dtype=torch.float32))
+
+
+def test_a_graph_follows_the_autocast_of_its_tensors_device():
+    def function(x, v):
+        return x.mv(v), (x @ x).softmax(-1)
+
+    args = randn(4, 4, dtype=torch.float32), randn(4, dtype=torch.float32)
+    expected = torchs_dtypes("cuda", function, args, {})
+    assert torchs_dtypes("cuda", cf.fuse(function), args, {}) == expected

@@ -7,14 +7,11 @@ from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.arguments import check_kind
 from cutlass_fuse.frontend.library.indexing import gather, look_up
 from cutlass_fuse.frontend.library.layers import check_reduction, reduced
-from cutlass_fuse.frontend.library.pointwise import where
-from cutlass_fuse.frontend.library.reductions import (
-    amax,
-    converted,
-    total,
-)
+from cutlass_fuse.frontend.library.pointwise import where, with_gradient_of
+from cutlass_fuse.frontend.library.reductions import amax, converted, total
 from cutlass_fuse.frontend.numbers import derive
 from cutlass_fuse.frontend.operation import operation
+from cutlass_fuse.frontend.parameters import Dtype, Int, Number
 from cutlass_fuse.frontend.promotion import apply, relabelled
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
@@ -31,13 +28,13 @@ def _shifted(name: str, input: Traced, dim: Any, dtype: Any) -> Traced:
 
 
 @operation()
-def softmax(input: Traced, dim: Any = None, dtype: Any = None) -> Traced:
+def softmax(input: Traced, dim: Int | None = None, dtype: Dtype | None = None) -> Traced:
     weights = apply(ops.EXP, _shifted("softmax", input, dim, dtype))
     return weights * total(weights, dim, True).reciprocal()
 
 
 @operation()
-def log_softmax(input: Traced, dim: Any = None, dtype: Any = None) -> Traced:
+def log_softmax(input: Traced, dim: Int | None = None, dtype: Dtype | None = None) -> Traced:
     shifted = _shifted("log_softmax", input, dim, dtype)
     return shifted - total(shifted.exp(), dim, True).log()
 
@@ -96,9 +93,9 @@ def nll_loss(
     input: Traced,
     target: Traced,
     weight: Traced | None = None,
-    size_average: Any = None,
-    ignore_index: Any = -100,
-    reduce: Any = None,
+    size_average: bool | None = None,
+    ignore_index: Int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Traced:
     check_reduction(reduction, size_average, reduce)
@@ -111,11 +108,11 @@ def cross_entropy(
     input: Traced,
     target: Traced,
     weight: Traced | None = None,
-    size_average: Any = None,
-    ignore_index: Any = -100,
-    reduce: Any = None,
+    size_average: bool | None = None,
+    ignore_index: Int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
-    label_smoothing: Any = 0.0,
+    label_smoothing: Number = 0.0,
 ) -> Traced:
     check_reduction(reduction, size_average, reduce)
     if not 0 <= label_smoothing <= 1:
@@ -130,8 +127,8 @@ def cross_entropy(
         mass = classes if shares is None else total(shares, -1)
         gap = peak * mass - total(logits if shares is None else logits * shares, -1)
         # Equal logits have no gap. Of a masked row's, rounding would otherwise leave a large one.
-        exact = where(denominator == classes, 0, gap.detach())
-        return apply(ops.OVERWRITE, gap, exact) + denominator.log() * mass
+        gap = with_gradient_of(gap, where(denominator == classes, 0, gap))
+        return gap + denominator.log() * mass
 
     if target.extents == input.extents and target.element.kind == "float":
         shares = _classes_last(target, weight)

@@ -76,9 +76,7 @@ def rounded_number(operand: Any, dtype: DType) -> Any:
 
 def is_rounded(tensor: Traced) -> bool:
     """Whether the tensor holds only values of its dtype, as an argument and a cast do."""
-    value = tensor.value
-    while isinstance(value.definition, nodes.ViewOp):
-        value = value.operands[0]
+    value = nodes.under_views(tensor.value)
     return value in current().operands or isinstance(value.definition, nodes.CastOp)
 
 
