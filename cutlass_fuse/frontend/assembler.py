@@ -57,7 +57,7 @@ def _encoded(name: str, argument: int) -> bytes:
     width = _JUMP_BYTES if number in dis.hasjrel else (argument.bit_length() + 7) // 8 or 1
     *high, low = argument.to_bytes(width)
     caches = vars(opcode)["_inline_cache_entries"]  # a list before Python 3.13
-    count = caches.get(name, 0) if isinstance(caches, dict) else caches[number]
+    count = caches[number] if isinstance(caches, list) else caches.get(name, 0)
     prefixes = [byte for part in high for byte in (dis.EXTENDED_ARG, part)]
     return bytes([*prefixes, number, low]) + bytes(2 * count)
 

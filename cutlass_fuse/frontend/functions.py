@@ -14,7 +14,7 @@ from cutlass_fuse.frontend.constants import is_library_code, is_unique, is_value
 from cutlass_fuse.frontend.merging import UNSET
 from cutlass_fuse.frontend.numbers import concrete
 from cutlass_fuse.frontend.sources import traceable
-from cutlass_fuse.frontend.tracer import Tracer
+from cutlass_fuse.frontend.tracer import Tracer, tracing
 from cutlass_fuse.frontend.values import Traced
 
 _MODULE_NAMES = ("__name__", "__package__", "__spec__")
@@ -107,6 +107,9 @@ class Functions:
     def _global(self, real: dict[str, Any], name: str, is_library: bool) -> Any:
         binder, shared = self._tracer.binder, vars(builtins)
         value = real.get(name, shared.get(name, UNSET))
+        if type(value).__name__ == "lazy_import":  # Python 3.15 imports it at its first use.
+            with tracing(None):
+                value = real[name] = value.resolve()
         if name in ("__build_class__", "__import__") or (is_library and _is_definition(value)):
             return value
         code = f"{binder.refer(real)}[{name!r}]"

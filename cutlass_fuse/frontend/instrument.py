@@ -17,7 +17,7 @@ from cutlass_fuse.frontend import hooks
 from cutlass_fuse.frontend.assembler import Op, assemble
 
 _VERSION = sys.version_info[:2]
-_NEWEST = (3, 14)
+_NEWEST = (3, 15)
 _EXTRA_STACK = 3
 
 _ARITHMETIC = {
@@ -108,7 +108,9 @@ class _Instrumenter:
             case "CALL_FUNCTION_EX":
                 return self._apply(hooks.call_unpacked, 4 if argument or _VERSION >= (3, 14) else 3)
             case "LOAD_COMMON_CONSTANT" if following.opname == "IS_OP":
-                return [self._load(None)]  # 3.14 would run `any(... for ...)` without a call.
+                # From 3.14, finding the builtin here runs `any(... for ...)` without a call.
+                is_builtin = callable(vars(dis)["_common_constants"][argument])
+                return [self._load(None) if is_builtin else same]
 
             case "LOAD_ATTR" | "LOAD_METHOD":
                 is_called = name == "LOAD_METHOD" or (_VERSION >= (3, 12) and argument & 1)
@@ -149,8 +151,9 @@ class _Instrumenter:
                 return [*self._wrap(hooks.truth), same]
             case _ if name in _IMPLICIT or old.argrepr == "INTRINSIC_UNARY_POSITIVE":
                 return [*self._wrap(hooks.proxied), same]
-            case "GET_ITER":
-                return [*self._wrap(hooks.proxied), same, *self._wrap(hooks.made)]
+            case "GET_ITER":  # From 3.15 an index lies on top of the iterator.
+                depth = 2 if _VERSION >= (3, 15) else 1
+                return [*self._wrap(hooks.proxied), same, *self._wrap(hooks.made, depth)]
             case "FORMAT_VALUE" | "FORMAT_SIMPLE" | "FORMAT_WITH_SPEC" | "CONVERT_VALUE":
                 has_spec = name == "FORMAT_WITH_SPEC" or (name == "FORMAT_VALUE" and argument & 4)
                 return [*self._wrap(hooks.proxied_within, 2 if has_spec else 1), same]

@@ -1,6 +1,7 @@
 """Whatever a function reads from outside is followed or refused. This file needs no torch."""
 
 import random
+import sys
 
 import pytest
 
@@ -368,3 +369,11 @@ def test_generated_reads_are_followed_or_refused(has_source):
             )
             raise
     assert outcomes.count("followed") >= 0.8 * len(outcomes)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="it has no lazy imports")
+@with_and_without_source
+def test_a_lazy_import_is_followed(has_source):
+    setup = "lazy import colorsys\nlazy from math import tau"
+    body = "colorsys.rgb_to_yiq(tau, 1, 0)[0]"
+    assert probe(setup, body, "tau = 2", has_source=has_source) == "followed"
