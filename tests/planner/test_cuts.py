@@ -139,7 +139,7 @@ def test_parallel_split_runs_the_epilogue_once(device):
 @pytest.mark.parametrize("kind", ["sum", "var", "argmax", "logsumexp"])
 @pytest.mark.parametrize(("shape", "axis"), [((2, 40_001), 1), ((2_100, 33), 0)], ids=str)
 def test_a_long_reduction_is_cut_in_two_within_one_kernel(device, kind, shape, axis):
-    plan = check(device, lambda x: getattr(x, kind)(axis), *arrays(shape, dtype="f32"))
+    plan = check(device, lambda x: getattr(cf, kind)(x, axis), *arrays(shape, dtype="f32"))
     (kernel,) = plan.kernels
     assert kernel.sweeps[0].tail
 
@@ -178,7 +178,7 @@ def test_temporaries_share_the_workspace():
 def test_more_reductions_than_an_epilogue_has_room_for(device, kind):
     def moments(x, w):
         y = x @ w.T
-        return [getattr((y + shift).abs(), kind)(0) for shift in range(18)]
+        return [getattr(cf, kind)((y + shift).abs(), 0) for shift in range(18)]
 
     plan = check(device, moments, *operands(70, 72), config=PINGPONG)
     assert "no room for more reductions" in str(plan)
