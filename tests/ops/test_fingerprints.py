@@ -53,6 +53,8 @@ CASES = [
     "F.normalize(y) @ z.T", "cf.dropout(y, 0.1, seed=3)", "F.pad(y, (0, 8), value=0.1)",
     "y.flip(0)", "y.roll(8, 1)", "torch.cat([y, z], 1)", "y[:, ::2] * y[:, 1::2]", "y.float()",
     "y.to(torch.float8_e4m3fn)", "y.int().clamp(0, 9)", "y.int().exp()", "y.int() * 0.5",
+    "y.softmax(-1)", "y.log_softmax(-1)", "F.cross_entropy(y, m[:, 0].long())",
+    "F.cross_entropy(y.float() / s, m[:, 0].long(), label_smoothing=0.1)",
     "y.mul_(2).relu_()", "y * torch.arange(256)", "y + torch.eye(384, 256)",
     "F.linear(x, w, v)", "torch.addmm(z, x, w.T, beta=0.5, alpha=s)", "torch.cdist(x, w)",
     "torch.einsum('ik,jk->ij', x, w).relu()", "torch.mm(x, w.T, out_dtype=torch.float32)",
