@@ -55,7 +55,7 @@ class Derivative:
         seeds = [seed for _, seed in self._seeds.values()]
         gradients = list(self._pull_back(possible).values())
         frozen = [joint.outputs[position] for position in fusion.frozen_outputs]
-        self._stored = choose_saved(gradients, joint.outputs, frozen, seeds)
+        self._stored = choose_saved(gradients, joint.outputs, frozen, seeds, active)
         self.forward, self.saved = self._build_forward(inputs, joint.outputs, fusion.frozen_outputs)
 
     def _build_forward(
@@ -69,18 +69,16 @@ class Derivative:
         cloner = IrCloner()
         builder, forward = cloner.builder, cloner.builder.fusion
         cloner.clone_all(inputs)
-        unrounded, saved = {}, []
+        saved = []
         for value, dtype in self._stored.items():
-            copy = unrounded[value] = cloner.clone(value)
+            copy = cloner.clone(value)
             if dtype is not value.dtype:
                 copy = builder.cast(copy, dtype)
             elif not is_exact(copy):
                 copy = cloner.copies[value] = builder.cast(copy, dtype)
                 copy.label = value.label
             saved.append(copy)
-        outputs = {position: cloner.clone(results[position]) for position in self.differentiable}
-        cloner.copies.update(unrounded)  # No gradient depends on the rest, such as an argmax.
-        forward.outputs = [outputs.get(i) or cloner.clone(x) for i, x in enumerate(results)]
+        forward.outputs = cloner.clone_all(results)
 
         # The caller may change any other result in place, so that one is saved as a copy.
         positions = {forward.outputs[position]: len(inputs) + position for position in frozen}

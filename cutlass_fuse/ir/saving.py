@@ -18,7 +18,11 @@ _STEPS = {ops.SIGN, ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.FLOOR_DIVIDE,
 
 
 def choose_saved(
-    gradients: Sequence[Val], results: Sequence[Val], frozen: Sequence[Val], seeds: Sequence[Val]
+    gradients: Sequence[Val],
+    results: Sequence[Val],
+    frozen: Sequence[Val],
+    seeds: Sequence[Val],
+    active: Container[Val],
 ) -> dict[Val, DType]:
     """The values to save, inputs included, in running order, each with the dtype to store it in.
 
@@ -28,7 +32,8 @@ def choose_saved(
 
     - reductions, and what the program widens to f32, are saved unrounded;
     - a mask that rounding might change is saved itself, or if the value behind it is needed as
-      well, that value is saved unrounded.
+      well, that value is saved unrounded;
+    - so is a branch that meets one which is not `active`, that is, which gets no gradient.
     """
     forward = exprs_for(results)
     made = {value for expr in forward for value in expr.outputs}
@@ -59,7 +64,7 @@ def choose_saved(
         if _is_decision(value)
         or (value in made and value in recomputed and value.dtype is value.dtype.compute)
         for source in sources
-    }
+    } | _behind_references(forward, saved, active)
     return {x: x.dtype.compute if x in unrounded or _is_reduction(x) else x.dtype for x in saved}
 
 
@@ -109,6 +114,36 @@ def _rounded_behind(
             found[expr.output] = behind
             if not _is_decision(expr.output):
                 sources[expr.output] = behind | sources.get(expr.output, set())
+    return found
+
+
+def _behind_references(
+    forward: Sequence[Expr], saved: Sequence[Val], active: Container[Val]
+) -> set[Val]:
+    """The saved values behind each place where a trained branch meets an untrained one.
+
+    A policy and its reference model are nearly equal. If only one of them were rounded, that
+    rounding would be most of their difference.
+    """
+    rounded = {x for x in saved if not is_exact(x) and not _is_reduction(x)}
+    behind: dict[Val, set[Val]] = {}  # rounded values, but not those that a product rounds anyway
+    nearest: dict[Val, set[Val]] = {}  # the last rounded value or product on each path
+    found: set[Val] = set()
+    for expr in forward:
+        sources = {source for x in expr.inputs for source in behind.get(x, ())}
+        trained, untrained = (
+            {last for x in expr.inputs if (x in active) is side for last in nearest.get(x, ())}
+            for side in (True, False)
+        )
+        is_product = isinstance(expr, nodes.MatmulOp)
+        if is_product:
+            sources -= set(map(under_views, expr.inputs))
+        elif trained and untrained - trained:  # A softmax's maximum is no other branch.
+            found |= sources
+        for value in expr.outputs:
+            behind[value] = sources | (rounded & {value})
+            if value.dtype.kind == "float":
+                nearest[value] = {value} if is_product or value in rounded else trained | untrained
     return found
 
 

@@ -1,6 +1,5 @@
 """Gradients of models that have learned: confident, with large offsets, and with masked rows."""
 
-import contextlib
 import math
 
 import pytest
@@ -273,14 +272,70 @@ def test_a_result_may_change_in_place_where_eager_allows_it(name, compiled):
     assert same_gradients(scaling(fused), scaling(plain), *args)
 
 
-def test_training_changes_no_result_that_needs_no_gradient():
-    def function(x, w):
-        y = x @ w.T
-        return F.gelu(y), y.argmax(-1), y.detach().float().sum(-1)
+def test_a_metric_beside_the_loss_sees_the_same_logits(place):
+    def function(h, w, t):
+        y = h @ w.T
+        picked = y.gather(-1, t[:, None])
+        return (y.logsumexp(-1, True) - picked).mean(), (y <= picked).all(-1).sum()
 
-    x, w = randn(400, 64).bfloat16(), randn(300, 64).bfloat16().requires_grad_()
-    results = []
-    for mode in (contextlib.nullcontext, torch.no_grad):
-        with mode():
-            results.append(cf.fuse(function)(x, w)[1:])
-    assert all(map(torch.equal, *results))
+    h, w, t = map(place, confident(10, torch.bfloat16))
+    assert cf.fuse(function)(h, w.requires_grad_(), t)[1] == function(h, w, t)[1] == len(t)
+
+
+def log_ratio(x, w, reference):
+    return (x @ w.T).log_softmax(-1)[:, 3] - (x @ reference.T).log_softmax(-1)[:, 3]
+
+
+def distilled(x, w, reference):
+    return F.gelu(x @ w.T) @ reference - (F.gelu(x @ reference.T) @ reference).detach()
+
+
+def adapted(x, w, reference):
+    base = x @ reference.T
+    return (base + x @ (w - reference).T).log_softmax(-1) - base.log_softmax(-1)
+
+
+@pytest.mark.parametrize("difference", [log_ratio, distilled, adapted])
+def test_a_model_equals_its_frozen_copy(place, difference):
+    x, reference = place(randn(128, 64).bfloat16()), place(randn(72, 64, seed=1).bfloat16())
+    w = reference.clone().requires_grad_()
+    loss = cf.fuse(lambda *args: difference(*args).square().mean())(x, w, reference)
+    loss.backward()
+    assert loss < 1e-9
+    assert w.grad.abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, frozen: (x @ w.T).softmax(-1) @ frozen,
+        lambda x, w, frozen: F.cross_entropy(x @ w.T, x[:, 0].long()),
+        lambda x, w, frozen: F.gelu(x @ frozen.T + x @ w.T),
+    ],
+)
+def test_without_a_frozen_copy_products_are_saved_narrow(function):
+    specs = [cf.TensorSpec(shape, "bf16") for shape in [(128, 64), (72, 64), (72, 64)]]
+    saved = Derivative(cf.fuse(function).fusion(*specs), [1]).forward.outputs[1:]
+    assert {x.dtype for x in saved if x.shape == (128, 72)} == {cf.DType.bf16}
+
+
+def test_softplus_saves_nothing_that_f16_cannot_hold():
+    def function(x, w):
+        return F.softplus(x @ w.T, beta=100)
+
+    x = torch.full((1, 8), 10, dtype=torch.float16)
+    assert same_gradients(cf.fuse(function), function, x, x.clone())
+    assert cf.fuse(function)(x, x.clone().requires_grad_()) == 800
+
+
+def test_soft_targets_of_confident_and_masked_rows():
+    logits = randn(8, 72) + 100 + 15 * torch.eye(8, 72)
+    logits[0] = -1e9
+    shares = (14 * torch.eye(8, 72)).softmax(-1)
+
+    def function(logits, shares):
+        return F.cross_entropy(logits, shares, reduction="none")
+
+    exact = function(logits.double(), shares.double())
+    assert torch.allclose(cf.fuse(function)(logits, shares).double(), exact, rtol=1e-3, atol=0)
+    assert same_gradients(cf.fuse(function), function, logits, shares)

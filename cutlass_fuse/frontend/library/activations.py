@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.autocast import lowered
 from cutlass_fuse.frontend.library.arguments import axis_and_extent, check_choice
@@ -12,7 +13,7 @@ from cutlass_fuse.frontend.library.views import chunk
 from cutlass_fuse.frontend.library.writes import stored
 from cutlass_fuse.frontend.operation import operation
 from cutlass_fuse.frontend.parameters import Int, Operand, Scalar
-from cutlass_fuse.frontend.promotion import apply, as_float, as_traced
+from cutlass_fuse.frontend.promotion import apply, as_float, as_traced, relabelled
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir import ops
 
@@ -31,9 +32,11 @@ def gelu(input: Operand, approximate: str = "none") -> Traced:
 def softplus(input: Operand, beta: Scalar = 1.0, threshold: Scalar = 20.0) -> Traced:
     x = as_float(input)
     sharpened = scaled(x, beta)
+    if sharpened is not x and x.element is DType.f16:  # Saved in f16, it could overflow.
+        sharpened = relabelled(sharpened, DType.f32)
     result = apply(ops.SOFTPLUS, sharpened)
-    if not is_literal(beta, 1):
-        result = result * (1 / beta)
+    if sharpened is not x:
+        result = relabelled(result * (1 / beta), x.element)
     if is_literal(threshold, 20) and x.element.itemsize < 8:
         return result  # Beyond 20 the two sides agree to the last bit of an f32.
     return where(apply(ops.GT, sharpened, threshold), x, result)

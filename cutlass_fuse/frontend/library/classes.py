@@ -122,20 +122,20 @@ def cross_entropy(
     peak, denominator = softmax_statistics(logits)
     smoothing = derive(operator.truediv, label_smoothing, classes or 1)
 
-    def expected(shares: Traced | None) -> Traced:
-        """The sum over classes of `shares * -log_softmax`, with no second pass over the logits."""
-        mass = classes if shares is None else total(shares, -1)
-        gap = peak * mass - total(logits if shares is None else logits * shares, -1)
-        # Equal logits have no gap. Of a masked row's, rounding would otherwise leave a large one.
-        gap = with_gradient_of(gap, where(denominator == classes, 0, gap))
-        return gap + denominator.log() * mass
-
     if target.extents == input.extents and target.element.kind == "float":
         shares = _classes_last(target, weight)
         if label_smoothing:
             shares = shares * (1 - label_smoothing) + smoothing
-        return reduced(expected(shares if weight is None else shares * weight), reduction)
+        surprisal = peak[..., None] - logits + denominator.log()[..., None]
+        return reduced(
+            total(surprisal * (shares if weight is None else shares * weight), -1), reduction
+        )
     losses = _weighted(peak - _picked(logits, target) + denominator.log(), target, weight)
     if label_smoothing:
-        losses = losses * (1 - label_smoothing) + expected(weight) * smoothing
+        # The sum of `-log_softmax` over the classes, with no second pass over the logits.
+        mass = classes if weight is None else total(weight, -1)
+        gap = peak * mass - total(logits if weight is None else logits * weight, -1)
+        # Equal logits have no gap. Of a masked row's, rounding would otherwise leave a large one.
+        gap = with_gradient_of(gap, where(denominator == classes, 0, gap))
+        losses = losses * (1 - label_smoothing) + (gap + denominator.log() * mass) * smoothing
     return _class_loss(losses, target, weight, ignore_index, reduction)
