@@ -44,6 +44,7 @@ def _replacements() -> dict[int, Callable[..., Any]]:
             table[id(spelling)] = functools.partial(_call_method, name + "_")
     table[id(torch.nn.functional.softmax)] = functools.partial(_softmax, "softmax")
     table[id(torch.nn.functional.log_softmax)] = functools.partial(_softmax, "log_softmax")
+    table[id(torch.norm)] = _norm
     table[id(torch.linalg.norm)] = matrix_or_vector_norm
     table[id(torch.is_tensor)] = lambda value: isinstance(value, Traced) and value.is_torchs
     table[id(torch.is_grad_enabled)] = _is_grad_enabled
@@ -67,6 +68,17 @@ def _softmax(
     name: str, input: Any, dim: Any = None, _stacklevel: int = 3, dtype: Any = None
 ) -> Any:
     return FUNCTIONS[name](input, dim, dtype)
+
+
+def _norm(
+    input: Any,
+    p: Any = "fro",
+    dim: Any = None,
+    keepdim: bool = False,
+    out: Any = None,
+    dtype: Any = None,
+) -> Any:
+    return FUNCTIONS["norm"](input, p, dim, keepdim, out=out, dtype=dtype)
 
 
 def _is_grad_enabled() -> bool:

@@ -50,6 +50,10 @@ def changed(x, change):
             x.swapaxes(axis0=0, axis1=1),
         ),
         lambda x, k: (x[[0, 2], [-1, 1]], x[:, [[0, 1], [2, 3]]], x[[]], x[None][[0], :, [2, 3]]),
+        lambda x, k: (
+            torch.norm(x, 2, -1, False, None, None),
+            x.sigmoid().logit(torch.tensor(0.1)),
+        ),
         lambda x, k: (x[0, 0].T, torch.addmm(x[0, 0], x, x.T, beta=x[1, 1].detach())),
         # Promotion comes before the first step, so that no byte wraps.
         lambda x, k: (x.add(k, alpha=2), x.sub(k, alpha=3), x.addcmul(k, k), k.clamp(-1, 2.5)),

@@ -65,8 +65,6 @@ STORES = {
     "where": lambda x, n: torch.where(x > 0, n, x),
     "full": lambda x, n: torch.full((2,), n, dtype=x.dtype),
     "full_like": lambda x, n: torch.full_like(x, n),
-    "clamp": lambda x, n: x.clamp(n, n),
-    "clamp_min": lambda x, n: (x - math.inf).clamp_min(n),
     "hardtanh": lambda x, n: F.hardtanh(x, n, n),
     "threshold": lambda x, n: F.threshold(x, 0, n),
     "pad": lambda x, n: F.pad(x, (2, 0), value=n),
@@ -113,6 +111,7 @@ def test_a_number_out_of_range_is_refused_where_torch_rejects_it(name, dtype, nu
     [
         lambda x, n: x.clamp(max=n),
         lambda x, n: x.clamp(min=n),
+        lambda x, n: x.clamp(-n, n),
         lambda x, n: F.hardtanh(x, -n, n),
         lambda x, n: F.threshold(x, n, 5),
         F.hardshrink,
@@ -153,6 +152,29 @@ def test_fp8():
 
 def test_an_eps_that_f16_lacks_still_guards_a_division():
     assert not cf.fuse(F.normalize)(torch.zeros(2, 4, dtype=torch.float16)).any()
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / x.norm().clamp_min(1e-12),
+        lambda x: x / torch.maximum(x, torch.tensor(1e-12)),
+        lambda x: (1 - (x + 20).sigmoid().clamp(1e-4, 1 - 1e-4)).log(),
+        lambda x: (1 + (-x.exp().to(x.dtype)).clamp(min=1e-4 - 1)).log(),
+    ],
+)
+def test_a_bound_that_the_dtype_lacks_still_guards(function, dtype):
+    x = torch.zeros(2, dtype=dtype)
+    torch.testing.assert_close(cf.fuse(function)(x), function(x.double()).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_a_clamped_value_equals_its_bound(dtype):
+    def function(x, n):
+        return [(y, y == n, y >= n) for y in (x.clamp(max=n), (x * 2).clamp(-n, n))]
+
+    assert is_exactly_torchs(function, torch.tensor([1, -1], dtype=dtype), 0.1)
 
 
 def test_a_new_number_needs_no_new_trace():

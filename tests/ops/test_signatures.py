@@ -29,7 +29,7 @@ OTHER_FORMS = {
     "view.dtype", "tensor_split.indices", "tensor_split.sections",
     "tensor_split.tensor_indices_or_sections",
 }  # fmt: skip
-# Refused unless they ask for nothing. By position, they and all after them are refused.
+# Refused unless they ask for nothing. Where an op lacks one, no later place is taken.
 IDLE = {"out": None, "layout": torch.strided} | dict.fromkeys(
     ("implicit", "pin_memory", "requires_grad", "sparse_grad"), False
 )
@@ -96,7 +96,7 @@ def test_order_names_and_defaults(theirs, op):
     places = [p for p in ours.values() if p.kind <= Parameter.VAR_POSITIONAL]
     for place, parameter in enumerate(theirs):
         name = "input" if parameter.name == "self" else parameter.name
-        if name in IDLE:
+        if name in IDLE and name not in ours:
             assert len(places) <= place or places[-1].kind is Parameter.VAR_POSITIONAL
             continue
         assert name in ours

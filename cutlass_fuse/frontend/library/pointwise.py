@@ -1,13 +1,18 @@
 """Arithmetic, selection and casts, and the entries of the op table."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.arguments import check_choice, check_kind, integer
-from cutlass_fuse.frontend.library.narrow import check_range, rounded_number
+from cutlass_fuse.frontend.library.narrow import (
+    check_range,
+    is_rounded,
+    needs_rounding,
+    rounded_number,
+)
 from cutlass_fuse.frontend.numbers import derive
 from cutlass_fuse.frontend.operation import operation
 from cutlass_fuse.frontend.parameters import (
@@ -15,7 +20,6 @@ from cutlass_fuse.frontend.parameters import (
     Dtype,
     Int,
     MemoryFormat,
-    Number,
     Operand,
     Scalar,
 )
@@ -57,7 +61,7 @@ def _table_function(op: ops.Op) -> Callable[..., Traced]:
         return apply(op, input)
 
     def binary(input: Operand, other: Operand) -> Traced:
-        return (_choice if op in _CHOICES else apply)(op, input, other)
+        return _limited([op], input, other) if op in _CHOICES else apply(op, input, other)
 
     function = unary if op.arity == 1 else binary
     function.__doc__ = op.doc
@@ -67,10 +71,27 @@ def _table_function(op: ops.Op) -> Callable[..., Traced]:
 _CHOICES = (ops.MAXIMUM, ops.MINIMUM, ops.FMAX, ops.FMIN)
 
 
-def _choice(op: ops.Op, *operands: Any) -> Traced:
-    """An op whose result is one of its operands, so that it may store a number."""
+def _limited(steps: Sequence[ops.Op], input: Any, *bounds: Any) -> Traced:
+    """`input`, held to each bound by the op that goes with it.
+
+    A number keeps its value, so that a bound of `1 - 1e-6` still guards a logarithm in bf16. But a
+    weight that was once clamped to it holds its rounded value, and has torch's gradient there.
+    """
+    operands = input, *bounds
     dtype = result_type(operands)
-    return apply(op, *(rounded_number(operand, dtype) for operand in operands))
+
+    def formula(result: Any, *limits: Any) -> Any:
+        if not is_weak(result) and result.element.compute is not dtype.compute:
+            result = relabelled(result, dtype)
+        for op, limit in zip(steps, limits, strict=True):
+            result = apply(op, result, limit)
+        return result
+
+    rounded = [rounded_number(x, dtype) for x in operands]
+    numbers = [x for x in operands if needs_rounding(x, dtype)]
+    is_stored = any(isinstance(x, Traced) and x.ndim and is_rounded(x) for x in operands)
+    result: Traced = formula(*operands)
+    return with_gradient_of(formula(*rounded), result) if numbers and is_stored else result
 
 
 def is_literal(number: Any, value: float) -> bool:
@@ -182,27 +203,20 @@ def clamp(input: Operand, min: Operand | None = None, max: Operand | None = None
         raise FusionError("`clamp` has neither `min` nor `max`", "give at least one")
     if min is None or max is None:
         return clamp_max(input, max) if min is None else clamp_min(input, min)
-    dtype = result_type([input, min, max])
     if not (is_weak(min) or is_weak(max)) and kind_of(min) == "float":
         # In torch, neither of two equal bounds gets a gradient.
         min = apply(ops.DETACH_AT, min, max)
-    return _bounded(ops.CLAMP_MAX, _bounded(ops.CLAMP_MIN, input, min, dtype), max, dtype)
+    return _limited([ops.CLAMP_MIN, ops.CLAMP_MAX], input, min, max)
 
 
 @operation()
 def clamp_min(input: Operand, min: Operand) -> Traced:
-    return _bounded(ops.CLAMP_MIN, input, min, result_type([input, min]))
+    return _limited([ops.CLAMP_MIN], input, min)
 
 
 @operation()
 def clamp_max(input: Operand, max: Operand) -> Traced:
-    return _bounded(ops.CLAMP_MAX, input, max, result_type([input, max]))
-
-
-def _bounded(op: ops.Op, input: Any, bound: Any, dtype: DType) -> Traced:
-    if not is_weak(input) and input.element.compute is not dtype.compute:
-        input = relabelled(input, dtype)
-    return apply(op, input, rounded_number(bound, dtype))
+    return _limited([ops.CLAMP_MAX], input, max)
 
 
 @operation(method=False)
@@ -277,10 +291,10 @@ def logaddexp(input: Operand, other: Operand) -> Traced:
 
 
 @operation()
-def logit(input: Operand, eps: Number | None = None) -> Traced:
+def logit(input: Operand, eps: Scalar | None = None) -> Traced:
     x = as_float(input)
     if eps is not None:
-        if eps > 0.5:
+        if (eps > 0.5) is True:  # One that is a tensor cannot be checked.
             raise FusionError("`eps` is above 0.5, where the bounds of `logit` cross")
         # Rounded to a narrow float, `1 - eps` could be 1.
         x = apply(ops.CLAMP_MAX, apply(ops.CLAMP_MIN, x, eps), 1 - eps)
