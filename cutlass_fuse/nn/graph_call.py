@@ -13,6 +13,7 @@ from torch.utils._pytree import TreeSpec
 from cutlass_fuse.binding import Bound
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend.numbers import is_number
 from cutlass_fuse.function import FUNCTIONS, FusedFunction
 from cutlass_fuse.nn.autograd import Differentiated
 from cutlass_fuse.runtime import Runner
@@ -144,8 +145,20 @@ class Traced:
 
     def captured_versions(self) -> list[int]:
         """torch's counts of the changes in place to the captured tensors that are saved."""
-        saved = (self.bound.operands[at] for at in self.passes.saved if not self.is_passed(at))
-        return [x._version for x in saved if isinstance(x, torch.Tensor) and not x.is_inference()]
+        tensors = (x for x in self._captured() if isinstance(x, torch.Tensor))
+        return [x._version for x in tensors if not x.is_inference()]
+
+    def stamp(self) -> int:
+        """Differs between two calls whose backward passes read different things from outside."""
+        values = (
+            x.data_ptr() if isinstance(x, torch.Tensor) else repr(x) if is_number(x) else id(x)
+            for x in self._captured()
+        )
+        return hash((id(self.passes), *values, *self.captured_versions()))
+
+    def _captured(self) -> list[Any]:
+        """The saved operands that the operators do not see."""
+        return [self.bound.operands[at] for at in self.passes.saved if not self.is_passed(at)]
 
 
 _KEYS: dict[tuple[Signature, Layout], str] = {}

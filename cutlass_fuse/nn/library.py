@@ -175,7 +175,7 @@ def forward(
 ) -> list[Tensor]:
     """The function's results, and what its backward pass needs. `extents` are their shapes.
 
-    When training, the last is a ticket: a byte by whose storage the backward pass finds this call.
+    When training, the last is a ticket, by whose storage the backward pass finds this call.
     """
     signature, layout = look_up(key)
     arguments = tensors[: len(tensors) - layout.seeds]
@@ -187,13 +187,13 @@ def forward(
         operands[position] = tensors[slot]
     outputs = traced.runner(operands, like=None if traced.slots else tensors[0])
     if signature.wanted:
-        outputs.append(_ticket(tensors))
+        outputs.append(_ticket(tensors, traced.stamp()))
         _FORWARD_CALLS[outputs[-1].untyped_storage()] = traced, traced.captured_versions()
     return outputs
 
 
-def _ticket(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.zeros(1, dtype=torch.uint8, device=_device_of(tensors))
+def _ticket(tensors: Sequence[Tensor], stamp: int = 0) -> Tensor:
+    return torch.full((1,), stamp, dtype=torch.int64, device=_device_of(tensors))
 
 
 @forward.register_fake
@@ -223,14 +223,19 @@ def backward(
 ) -> list[Tensor]:
     """A gradient for each wanted argument, from one for each result. `sizes` are the arguments'."""
     signature, _ = look_up(key)
-    # The ticket is another only if hooks have moved the saved tensors off the device and back.
-    traced, versions = _FORWARD_CALLS.get(saved[-1].untyped_storage(), (None, None))
-    if traced is None:
+    ticket = saved[-1]
+    traced, versions = _FORWARD_CALLS.get(ticket.untyped_storage(), (None, None))
+    if traced is not None:
+        is_stale = traced.captured_versions() != versions
+    else:  # Hooks have moved the saved tensors. Reading the stamp waits, which a capture cannot.
         traced = _retrace(key, sizes, integers, floats)
-    elif traced.captured_versions() != versions:
+        is_captured = ticket.is_cuda and torch.cuda.is_current_stream_capturing()
+        is_stale = not is_captured and int(ticket) != traced.stamp()
+    if is_stale:
         raise FusionError(
-            f"a tensor that {key.partition('#')[0]} captures, and needs for its gradient, "
-            "has been changed in place since the forward pass"
+            f"a value that {key.partition('#')[0]} captures, and needs for its gradient, "
+            "has been replaced or changed in place since the forward pass",
+            hint="change it after `backward()`, or pass it as an argument",
         )
     remaining = iter(saved)
     values = [

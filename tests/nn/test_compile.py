@@ -240,6 +240,21 @@ def test_backward_sees_the_outside_as_its_own_forward_did(name):
         third.sum().backward()
 
 
+def test_backward_of_offloaded_tensors_refuses_a_changed_outside():
+    factor = 2.0
+    fused = cf.fuse(lambda x: (x * factor).sin())
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: fused(x), backend="aot_eager", fullgraph=True)
+    x = torch.zeros(4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        first = compiled(x)
+        factor = 3.0
+        second = compiled(x)
+    assert torch.autograd.grad(second.sum(), x)[0][0] == 3
+    with pytest.raises(cf.FusionError, match="replaced or changed"):
+        first.sum().backward()
+
+
 EXPORTING = """
 import sys, torch, cutlass_fuse as cf
 
