@@ -179,11 +179,14 @@ def _is_plausible(figure: float) -> bool:
 
 
 def _check_complete(run: Run, path: Path) -> None:
+    # Without its timing, a measured run would show the estimate as a measurement.
+    required = {"kernels", "configs"} | (set() if run.gpu is None else {"timing"})
+
     def check(subject: str, name: str, value: object) -> None:
         if isinstance(value, int | float):
             is_usable = _is_plausible(value) or (value == 0 and name in _MAY_BE_ZERO)
         else:
-            is_usable = bool(value) or name not in ("kernels", "configs")
+            is_usable = bool(value) or name not in required
         if not is_usable:
             raise FusionError(
                 f"{path}: {subject} has no usable `{name}`: {value!s:.40}",
@@ -196,7 +199,8 @@ def _check_complete(run: Run, path: Path) -> None:
         records: list[Result | KernelFigures | Candidate] = [result, *result.kernels, *usable]
         for record in records:
             for each in fields(record):
-                check(f"{result.name!r:.200}", each.name, getattr(record, each.name))
+                if record is result or each.name != "timing":  # Not every candidate is timed.
+                    check(f"{result.name!r:.200}", each.name, getattr(record, each.name))
 
 
 def check_distinct(names: Sequence[str], prefix: str = "") -> None:

@@ -44,11 +44,12 @@ def directory() -> Path:
 def limit() -> int:
     """The most bytes of compiled code to keep."""
     text = os.environ.get("CUTFUSE_CACHE_MB") or str(DEFAULT_MEGABYTES)
-    if not re.fullmatch(r"\s*\d{1,12}(\.\d*)?\s*", text):
-        raise FusionError(
-            f"CUTFUSE_CACHE_MB is {text!r}", hint="give a number of megabytes, such as 500"
-        )
-    return round(float(text) * 1e6)
+    with contextlib.suppress(ValueError, OverflowError):
+        if float(text) >= 0:
+            return round(float(text) * 1e6)
+    raise FusionError(
+        f"CUTFUSE_CACHE_MB is {text!r}", hint="give a number of megabytes, such as 500"
+    )
 
 
 def _folder() -> Path:

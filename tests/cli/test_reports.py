@@ -97,3 +97,8 @@ def test_a_damaged_run_never_crashes_and_never_improves(tmp_path, capsys, gpu):
         if value != 0 or name not in ("shared_bytes", "workspace_bytes"):
             assert "improved" not in cutfuse(capsys, "compare", good, bad).out, (name, value)
     assert refused >= {"kernels", "flops", "peak_flops", "estimated_us", "bandwidth", "registers"}
+    if gpu:
+        untimed = json.loads(text)
+        untimed["results"][0]["timing"] = None
+        bad.write_text(json.dumps(untimed))
+        assert cutfuse(capsys, "merge", bad).refused("no usable `timing`")
