@@ -99,6 +99,8 @@ class _Instrumenter:
                 return [("BUILD_MAP", 0)]
             case "PUSH_NULL":  # From 3.13 it comes after the callable.
                 return self._as_callee() if _VERSION >= (3, 13) else [self._load(hooks.call)]
+            case "LOAD_GLOBAL" if argument & 1 and following.opname == "CALL_FUNCTION_EX":
+                return [(name, argument & ~1), ("BUILD_MAP", 0)]  # It has absorbed that NULL.
             case "LOAD_GLOBAL":
                 return [(name, argument & ~1), *self._as_callee(argument & 1)]
             case "PRECALL" if argument == 0:
