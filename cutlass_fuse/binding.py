@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from cutlass_fuse import frontend
@@ -186,15 +187,13 @@ class Binder:
             warnings.warn_explicit(message, UserWarning, where.filename, where.line)
 
     def _trace(self, args: Arguments, kwargs: Keywords, autocast: Any) -> tuple[_Entry, list[Any]]:
+        run = partial(frontend.trace, self._function, args, kwargs, describe=describe)
         options = self._options_for(list(leaves((args, kwargs))), autocast)
-        trace = frontend.trace(self._function, args, kwargs, options=options, describe=describe)
+        if autocast and options.autocast is None:  # Its tensors may be inside objects.
+            options = self._options_for(run(options, is_rehearsal=True).take_operands(), autocast)
+        trace = run(options)
         operands = trace.take_operands()
         needs_like = not any(isinstance(source, Argument) for source in trace.sources)
-        if needs_like and options.autocast is None:  # Its tensors are inside objects.
-            options = self._options_for(operands, autocast)
-            if options.autocast is not None:
-                trace = frontend.trace(self._function, args, kwargs, options, describe)
-                operands = trace.take_operands()
         seeds = [slot for slot, source in enumerate(trace.sources) if isinstance(source, Seed)]
         runner = Runner(trace.fusion, self._options, self._tuned)
         return _Entry(trace, runner, seeds, needs_like), operands

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_fuse.frontend.constants import is_keyed_by_value
+from cutlass_fuse.frontend.constants import holds_its_instance, is_keyed_by_value
 from cutlass_fuse.frontend.trees import map_leaves
 from cutlass_fuse.runtime.library import library_of
 from cutlass_fuse.specs import GraphSpec, TensorSpec
@@ -26,10 +26,7 @@ def key_of(values: Iterable[Any]) -> tuple[object, ...]:
     try:
         return tuple([_READERS[type(value)](value) for value in values])
     except KeyError:
-        for value in values:
-            if type(value) not in _READERS:
-                _READERS[type(value)] = _reader_for(value)
-        return tuple([_READERS[type(value)](value) for value in values])
+        return tuple([_reader(value)(value) for value in values])
 
 
 def key_by_type(values: Iterable[Any]) -> tuple[object, ...]:
@@ -38,7 +35,15 @@ def key_by_type(values: Iterable[Any]) -> tuple[object, ...]:
 
 
 def _type_of_object(value: object) -> object:
-    return type(value) if _READERS.get(type(value)) in _HINTS else value
+    return type(value) if _reader(value) in _HINTS else value
+
+
+def _reader(value: object) -> _Reader:
+    if holds_its_instance(type(value)):
+        return id
+    if type(value) not in _READERS:
+        _READERS[type(value)] = _reader_for(value)
+    return _READERS[type(value)]
 
 
 def _reader_for(value: object) -> _Reader:

@@ -53,14 +53,24 @@ class TensorSpec:
 
 @dataclass(frozen=True, init=False)
 class GraphSpec(TensorSpec):
-    """A tensor of a torch graph. `requires_grad` is None while autograd does not record."""
+    """A tensor of a torch graph. `requires_grad` is None while autograd does not record.
+
+    Arguments that are one tensor have one `identity`.
+    """
 
     device: str
     requires_grad: bool | None
+    identity: int
 
     def __init__(
-        self, shape: Sequence[int], dtype: DType, device: str, requires_grad: bool | None
+        self,
+        shape: Sequence[int],
+        dtype: DType,
+        device: str,
+        requires_grad: bool | None,
+        identity: int,
     ) -> None:
         super().__init__(shape, dtype)
         object.__setattr__(self, "device", device)
         object.__setattr__(self, "requires_grad", requires_grad)
+        object.__setattr__(self, "identity", identity)

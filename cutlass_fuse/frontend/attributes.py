@@ -13,7 +13,7 @@ from typing import Any
 
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import calls, proxies, questions
-from cutlass_fuse.frontend.constants import is_python_class, is_torch_module
+from cutlass_fuse.frontend.constants import is_library_code, is_python_class, is_torch_module
 from cutlass_fuse.frontend.locations import is_library
 from cutlass_fuse.frontend.numbers import HostNumber, Ratio, Size
 from cutlass_fuse.frontend.outside import LazyDict
@@ -39,12 +39,17 @@ def attribute(owner: Any, name: str) -> Any:
         return type_of(owner)
     if isinstance(owner, Traced):
         return questions.attribute(owner, name)
+    if isinstance(owner, HostNumber):  # A name that its number lacks specialises nothing.
+        getattr(owner.kind(owner.example), name)
+        return getattr(owner.kind(owner.specialise()), name)
     if _is_the_tracers(owner):
         return getattr(owner, name)
     if type(owner) is super:
         return _super_attribute(owner, name)
     outside = current().outside
     if outside.is_opaque(owner) or (isinstance(owner, type) and name not in vars(owner)):
+        if _may_read_changes(find(type(owner), name)):
+            return special_method(owner, name)
         if is_torch_module(owner) and name not in vars(owner):
             return _layer_attribute(owner, name)
         return outside.attribute(owner, name)
@@ -68,6 +73,15 @@ def _is_the_tracers(owner: Any) -> bool:
     module = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__
     is_own = module == "cutlass_fuse" or module.startswith("cutlass_fuse.frontend")
     return is_own and type(owner) is not LazyDict
+
+
+def _may_read_changes(member: Any) -> bool:
+    """Whether it is a property that must be traced: run as it is, it would miss what the function
+    has put in a `global`, `nonlocal` or context variable."""
+    if not isinstance(member, property) or not isinstance(member.fget, FunctionType):
+        return False
+    has_changes = bool(current().changes.context) or current().functions.has_assigned
+    return has_changes and not is_library_code(member.fget)
 
 
 def _layer_attribute(layer: Any, name: str) -> Any:

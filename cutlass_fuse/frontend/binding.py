@@ -5,9 +5,10 @@ The function is generated, and not interpreted from a list, because it runs on e
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 Path = tuple[Any, ...]  # a position or keyword, then keys within tuples, lists and dicts
@@ -58,6 +59,11 @@ class Binder:
             self._objects[name] = value
         return name
 
+    def refer_weakly(self, value: object) -> None:
+        """Has `refer` give code that is None once `value` has died, and keep it alive no longer."""
+        if id(value) not in self._names:
+            self._names[id(value)] = f"{self.refer(weakref.ref(value))}()"
+
     def is_constant(self, code: str) -> bool:
         """Whether `code` is a name from `refer`."""
         return code in self._objects
@@ -83,8 +89,11 @@ class Binder:
     def require_same(self, expression: str, value: object, about: str | None = None) -> None:
         """Requires the same value and type. Printing tells 0.0 from -0.0, and 1 from 1.0."""
         is_same = f"({self._assigning(expression)}) is {self.refer(value)}"
-        printed = self.refer(sys.intern(repr(value)))
-        self.require(f"{is_same} or repr({self.let(expression)}) == {printed}", about)
+        found = self.let(expression)
+        is_equal = f"repr({found}) == {self.refer(sys.intern(repr(value)))}"
+        if isinstance(type(value).__repr__, FunctionType):  # A subclass may print fewer digits.
+            is_equal += f" and {found} == {self.refer(value)}"
+        self.require(f"{is_same} or {is_equal}", about)
 
     def require_raises(self, expression: str, kind: type, about: str) -> None:
         self.require(f"{self.refer(_raised_by)}(lambda: {expression}) is {self.refer(kind)}", about)

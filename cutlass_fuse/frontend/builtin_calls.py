@@ -2,6 +2,7 @@
 
 import abc
 import builtins
+import collections
 import copy
 import functools
 import operator
@@ -131,6 +132,8 @@ def _getattr(owner: Any, name: str, *default: Any) -> Any:
 def _hasattr(owner: Any, name: str) -> bool:
     if isinstance(owner, Traced):
         return questions.has_attribute(owner, name)
+    if isinstance(owner, HostNumber):
+        return hasattr(owner.kind, name)
     return _getattr(owner, name, _hasattr) is not _hasattr
 
 
@@ -161,6 +164,13 @@ def _vars(*args: Any) -> Any:
     if args:
         return attributes.attribute(args[0], "__dict__")
     return {name: x for name, x in traced_frame().f_locals.items() if not name.startswith("__cf")}
+
+
+def _count_elements(counts: Any, items: Any) -> None:
+    """The loop of `collections.Counter`."""
+    table = proxies.proxy(counts)
+    for item in proxies.proxied(items):
+        table[item] = table.get(item, 0) + 1
 
 
 def _copying(function: Any) -> Callable[..., Any]:
@@ -198,6 +208,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     locals: _vars,
     operator.is_: identical,
     operator.is_not: lambda *args: not identical(*args),
+    vars(collections)["_count_elements"]: _count_elements,
     copy.copy: _copying(copy.copy),
     copy.deepcopy: _copying(copy.deepcopy),
 }

@@ -14,15 +14,19 @@ from types import (
 )
 from typing import Any
 
+import numpy as np
+
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import attributes, builtin_calls, native_calls, operators, proxies, trees
 from cutlass_fuse.frontend.constants import is_constant, is_python_class
 from cutlass_fuse.frontend.numbers import HostNumber
 from cutlass_fuse.frontend.outside import unbound
+from cutlass_fuse.frontend.promotion import as_traced
 from cutlass_fuse.frontend.purity import Role, name_of, role_of
 from cutlass_fuse.frontend.registry import unsupported
-from cutlass_fuse.frontend.torch_calls import torch_replacement
-from cutlass_fuse.frontend.tracer import TraceOptions, current
+from cutlass_fuse.frontend.torch_calls import check_autocast, torch_replacement
+from cutlass_fuse.frontend.tracer import TraceOptions, current, tracing
+from cutlass_fuse.frontend.values import Traced
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _LAYER_LOOKUPS = {
@@ -64,7 +68,9 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
         return _call(function.__func__, (function.__self__, *args), kwargs)
     if kind is functools.partial:
         first, keywords = attribute(function, "args"), attribute(function, "keywords")
-        return _call(attribute(function, "func"), (*first, *args), keywords | kwargs)
+        return _call(
+            attribute(function, "func"), (*first, *args), proxies.as_dict(keywords) | kwargs
+        )
     if replacement := builtin_calls.BUILTINS.get(id(function)):
         return replacement(*args, **kwargs)
     if replacement := torch_replacement(function):
@@ -101,22 +107,58 @@ def _call_function(function: FunctionType, args: Any, kwargs: Any) -> Any:
     name = name_of(function)
     if name == "torch.nn.modules.module.Module._wrapped_call_impl":
         return _call_layer(args[0], args[1:], kwargs)
-    if name in _LAYER_LOOKUPS and isinstance(args[1], slice):
-        # Tracing the construction of a new container would take many guards.
-        attributes.attribute(args[0], "_modules")
+    if name in _LAYER_LOOKUPS and isinstance(args[1], slice) and _is_torchs(type(args[0])):
+        # Tracing the construction of a new container would take many guards. This gives each
+        # child an origin, however many there are, and the slice holds those same objects.
+        proxies.as_dict(attributes.attribute(args[0], "_modules"))
         return args[0][args[1]]
-    if name == "torch.autograd.function.Function.apply":
-        raise unsupported("torch.autograd.Function")
-    if name == "torch.utils.checkpoint.checkpoint":  # It only chooses what backward recomputes.
-        own = (function.__kwdefaults__ or {}).keys() | {"preserve_rng_state"}
-        return call(*args, **{key: kwargs[key] for key in kwargs if key not in own})
+    if special := _BY_NAME.get(name):
+        return special(function, *args, **kwargs)
     role = None if "__cf__" in function.__globals__ else role_of(function)
     if role is Role.WRAPS:
         attributes.attribute(function, "__code__")
         return _call(attributes.attribute(function, "__wrapped__"), args, kwargs)
-    if role is not None:
+    asks_of_tensor = role is Role.READS and any(isinstance(x, Traced) for x in args)
+    if role is not None and not (asks_of_tensor and name.startswith("torch.")):
         return native_calls.call_native(function, role, args, kwargs)
     return current().functions.prepared(function)(*args, **kwargs)
+
+
+def _is_torchs(kind: type) -> bool:
+    return kind.__module__.startswith("torch.")
+
+
+def _custom_function(*_: Any, **__: Any) -> Any:
+    raise unsupported("torch.autograd.Function")
+
+
+def _checkpoint(checkpoint: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    """It only chooses what the backward pass recomputes."""
+    own = (checkpoint.__kwdefaults__ or {}).keys() | {"preserve_rng_state"}
+    return call(*args, **{key: kwargs[key] for key in kwargs if key not in own})
+
+
+def _enter_autocast(_: FunctionType, context: Any) -> Any:
+    check_autocast(attributes.attribute(context, "_enabled"))
+    return context
+
+
+def _einops_backend(get_backend: FunctionType, tensor: Any) -> Any:
+    """einops finds it by the tensor's class, which a graph hides, and fills a cache as it does."""
+    tracer, library = current(), sys.modules["torch"] if as_traced(tensor).is_torchs else np
+    with tracing(None):
+        backend = get_backend(library.empty(0))
+    return tracer.outside.watch(backend, tracer.binder.refer(backend), "backend")
+
+
+# Each is given the function, and then its arguments.
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "torch.autograd.function.Function.apply": _custom_function,
+    "torch.utils.checkpoint.checkpoint": _checkpoint,
+    "torch.amp.autocast_mode.autocast.__enter__": _enter_autocast,
+    "torch.amp.autocast_mode.autocast.__exit__": lambda *_, **__: False,
+    "einops._backends.get_backend": _einops_backend,
+}
 
 
 def _call_fused(fused: Any, args: Any, kwargs: Any) -> Any:

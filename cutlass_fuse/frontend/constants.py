@@ -59,13 +59,18 @@ def is_torch_module(value: object) -> bool:
     return torch is not None and issubclass(type(value), torch.nn.Module)
 
 
+def holds_its_instance(kind: type) -> bool:
+    """`parametrize` makes a class for each layer. To keep that class is to keep the weights."""
+    return kind.__module__ == "torch.nn.utils.parametrize"
+
+
 def is_value(value: Any) -> bool:
     """Whether an equal one would do as well: a number, a string, a dtype, a tuple of those."""
     if type(value) in (tuple, frozenset):
         return all(is_value(x) or x is None or type(x) is bool for x in value)
     if type(value) is slice:
         return is_value((value.start, value.stop, value.step))
-    return _is_value_type(type(value))  # type: ignore[arg-type]
+    return not holds_its_instance(type(value)) and _is_value_type(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend import hooks, trees
+from cutlass_fuse.frontend import hooks, proxies, trees
 from cutlass_fuse.frontend.bytecode import names_in
 from cutlass_fuse.frontend.constants import is_library_code, is_unique, is_value
 from cutlass_fuse.frontend.merging import UNSET
@@ -80,7 +80,7 @@ class Functions:
         closure = tuple(cells[name] for name in hooked.co_freevars)
         namespace = self._globals(function)
         copy = FunctionType(hooked, namespace, function.__name__, defaults("__defaults__"), closure)
-        copy.__kwdefaults__ = defaults("__kwdefaults__")
+        copy.__kwdefaults__ = proxies.as_dict(defaults("__kwdefaults__"))
         return copy
 
     def _globals(self, function: FunctionType) -> dict[str, Any]:
@@ -143,6 +143,11 @@ class Functions:
             setter = functools.partial(setattr, cell, "cell_contents")
             self._assigned[id(cell)] = name, getter(), getter, setter
         return stand_in
+
+    @property
+    def has_assigned(self) -> bool:
+        """Whether a variable now differs from the real one, which code without hooks would see."""
+        return any(getter() is not first for _, first, getter, _ in self._assigned.values())
 
     def write_back(self) -> None:
         """Carries assignments to `global` and `nonlocal` variables over to the real ones."""

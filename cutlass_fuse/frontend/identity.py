@@ -3,11 +3,12 @@
 from typing import Any
 
 from cutlass_fuse.errors import FusionError
-from cutlass_fuse.frontend import proxies, trees
+from cutlass_fuse.frontend import proxies, questions, trees
 from cutlass_fuse.frontend.constants import is_unique, is_value
 from cutlass_fuse.frontend.numbers import HostNumber, concrete, example_of, is_number
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Traced
+from cutlass_fuse.specs import GraphSpec
 
 
 def identical(first: Any, second: Any) -> bool:
@@ -27,8 +28,13 @@ def identical(first: Any, second: Any) -> bool:
                 hint="compare them outside the fused function",
             )
     elif (are_tensors or type(first) is type(second)) and _may_vary(pair):
-        answer = outside.real(first) is outside.real(second)
-        left, right = map(outside.code_of, pair)
+        reals, (left, right) = [*map(outside.real, pair)], map(outside.code_of, pair)
+        if all(isinstance(x, GraphSpec) for x in reals):
+            answer: bool = reals[0].identity == reals[1].identity
+            tracer.binder.require(f"({left}.identity == {right}.identity) is {answer}")
+            return answer
+        questions.check_known("the identity", *reals)
+        answer = reals[0] is reals[1]
         tracer.binder.require(f"{left} {'is' if answer else 'is not'} {right}")
         return answer
     return False
@@ -47,6 +53,7 @@ def identity_of(value: Any) -> Any:
     origin = current().outside.origin(value)
     if origin is None:
         return id(value)
+    questions.check_known("the identity", origin.real)
     return HostNumber(id(origin.real), f"id({origin.code})", {})
 
 
@@ -81,5 +88,6 @@ class Keys:
     def require_distinct(self) -> None:
         outside, keys = current().outside, self._keys.values()
         if len(keys) > 1 and any(map(outside.origin, keys)):
+            questions.check_known("the identity", *map(outside.real, keys))
             ids = ", ".join(f"id({outside.code_of(key)})" for key in keys)
             current().binder.require(f"len({{{ids}}}) == {len(keys)}")

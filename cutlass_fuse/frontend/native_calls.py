@@ -79,7 +79,7 @@ def as_data(value: Any) -> Any:
     """For a pure function, which may look at anything that it can reach."""
     if callable(value) and not (isinstance(value, type) and role_of(value)):  # `dtype=float`
         return _as_callback(value)
-    value = proxies.proxied_within(value)
+    value = proxies.proxied_within(proxies.as_dict(value))
     if isinstance(value, proxies.Proxy):
         return value
     if isinstance(value, Iterator):

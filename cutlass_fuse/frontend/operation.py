@@ -10,7 +10,7 @@ from cutlass_fuse.frontend.locations import calling_location
 from cutlass_fuse.frontend.numbers import HostNumber
 from cutlass_fuse.frontend.promotion import lifted
 from cutlass_fuse.frontend.registry import FUNCTIONS, METHODS
-from cutlass_fuse.frontend.tracer import Tracer, active
+from cutlass_fuse.frontend.tracer import Tracer, active, is_under_no_grad
 from cutlass_fuse.frontend.trees import map_leaves
 from cutlass_fuse.frontend.values import Traced
 
@@ -77,12 +77,6 @@ def _call(
     if name in _SAVE_THEIR_RESULT:
         result.frozen = result.value
     return result
-
-
-def is_under_no_grad() -> bool:
-    """Whether the traced code is within `torch.no_grad()`. Tracing starts with gradients on."""
-    torch = sys.modules.get("torch")
-    return torch is not None and not torch.is_grad_enabled()
 
 
 def _detached(args: Any, result: Any) -> Any:

@@ -8,6 +8,7 @@ object it is. So a trace keeps no object alive, and serves any other that reads 
 import enum
 import keyword
 import marshal
+import sys
 from collections.abc import Callable
 from types import (
     BuiltinMethodType,
@@ -26,6 +27,7 @@ from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend import trees
 from cutlass_fuse.frontend.binding import Argument, Captured, Path, Source
 from cutlass_fuse.frontend.constants import (
+    holds_its_instance,
     is_constant,
     is_keyed_by_value,
     is_python_class,
@@ -34,7 +36,7 @@ from cutlass_fuse.frontend.constants import (
     is_value,
 )
 from cutlass_fuse.frontend.numbers import HostNumber, concrete, example_of, is_number
-from cutlass_fuse.frontend.tracer import Operand, Tracer, tracing
+from cutlass_fuse.frontend.tracer import Operand, Tracer, is_under_no_grad, tracing
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.specs import TensorSpec
 
@@ -64,6 +66,27 @@ def unbound(function: Any) -> Any:
             if is_method and method.__get__(owner, type(owner)) == function:  # type: ignore[union-attr]
                 return method
     return None
+
+
+def _is_computed(owner: Any, name: str) -> bool:
+    """Whether reading the attribute runs a property, or a `__getattr__` other than a layer's."""
+    kind = type(owner)
+    member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+    if member is not None:
+        return isinstance(member, property) or _is_python(member, "__get__")
+    if kind.__dictoffset__ and name in vars(owner):
+        return False
+    is_layers = is_torch_module(owner) and kind.__getattr__.__module__ == "torch.nn.modules.module"
+    return _is_python(owner, "__getattr__") and not is_layers
+
+
+def _is_python(value: object, method: str) -> bool:
+    return isinstance(getattr(type(value), method, None), FunctionType)
+
+
+def _without_gradients(read: Callable[[], Any]) -> Any:
+    with sys.modules["torch"].no_grad():
+        return read()
 
 
 class Outside:
@@ -154,7 +177,7 @@ class Outside:
         self._binder.require(f"{found}.shape == {shape} and {found}.dtype == {dtype}")
         return self._tensor(spec, Captured(name), found, value, name)
 
-    def lift(self, value: Any) -> Any:
+    def lift(self, value: Any, is_new: bool = False) -> Any:
         """A real tensor that was made while tracing, as an input that the trace keeps."""
         if id(value) not in self._lifted:
             spec = self._tracer.describe(value)
@@ -162,6 +185,11 @@ class Outside:
                 return value
             if isinstance(value, np.ndarray):
                 self._arrays.append((value, value.tobytes()))
+            elif not is_new and type(value).__module__.startswith("torch"):
+                raise FusionError(
+                    "a tensor has come from outside by a way that later calls cannot check",
+                    hint="pass it as an argument",
+                )
             code = self._binder.refer(value)
             self._lifted[id(value)] = self._tensor(
                 spec, Captured("captured"), code, value, "captured"
@@ -203,6 +231,8 @@ class Outside:
         if origin := self._origins.get(id(value)):
             binder.require(f"{code} is {origin.code}", name)
             return origin.seen
+        if holds_its_instance(type(value)):
+            binder.refer_weakly(type(value))
         found = binder.require_type(code, type(value), name)
         if isinstance(value, MethodType):
             function = self.watch(value.__func__, f"{found}.__func__", name)
@@ -266,6 +296,12 @@ class Outside:
         if isinstance(real, type) and not is_python_class(real):
             return getattr(real, name)
         code = self._attribute_code(real, self.code_of(owner), name)
+        if _is_computed(real, name):
+            if is_under_no_grad():
+                code = f"{self._binder.refer(_without_gradients)}(lambda: {code})"
+            # Each read may make a new tensor, with other noise or after another power iteration.
+            while any(isinstance(x, Traced) for x in trees.leaves(self._watched.get(code))):
+                code += " "  # The binder evaluates each spelling once.
         if code in self._watched:
             return self._watched[code]
         try:
@@ -280,7 +316,7 @@ class Outside:
         refer = self._binder.refer
         if is_torch_module(owner):  # Its `__getattr__` takes a microsecond, and slows other reads.
             for table in ("_parameters", "_buffers", "_modules"):
-                if name in vars(owner).get(table, ()):
+                if name in vars(owner).get(table, ()) and not _is_computed(owner, name):
                     return f"{self.fields(owner)}[{table!r}][{refer(name)}]"
             if name in vars(owner) and not hasattr(type(owner), name):
                 return f"{self.fields(owner)}[{refer(name)}]"
@@ -302,7 +338,7 @@ class Outside:
         return self._read(lambda: read(*real_args, **real_kwargs), code, name)
 
     def _read(self, read: Callable[[], Any], code: str, name: str, *unguarded: type) -> Any:
-        with tracing(None):
+        with tracing(None), self._tracer.eager_grad_mode():
             try:
                 value = read()
             except Exception as error:  # The function may catch it, and go on.

@@ -72,18 +72,20 @@ def trace(
     options: TraceOptions = TraceOptions(),  # noqa: B008
     describe: Describe = describe_array,
     python_float: DType = DType.f32,
+    is_rehearsal: bool = False,
 ) -> Trace:
     """Traces `function(*args, **kwargs)`. A tensor is a `TensorSpec`, or what `describe` knows.
 
     A Python float that differs between elements, such as `0.1 if x > 0 else 0.2`, is held in
     `python_float`. If the results turn out to need f64 anywhere, it is traced again with that.
+    A rehearsal assigns no `global` or `nonlocal` variable.
     """
     tracer = Tracer(options, describe, python_float)
     tracer.outside, tracer.changes = Outside(tracer), Changes(tracer)
     tracer.functions, tracer.keys = Functions(tracer), Keys()
     try:
         with tracing(tracer), intercepting():
-            finished = _run(tracer, function, args, kwargs or {})
+            finished = _run(tracer, function, args, kwargs or {}, is_rehearsal)
     except Exception as error:
         cause = tracer.refusal or error
         if isinstance(cause, TypeError) and failing_location(cause) is None:
@@ -94,11 +96,15 @@ def trace(
     finally:  # They are in cycles, which would keep the caller's tensors alive for a while.
         tracer.functions.clear()
         vars(tracer).clear()
-    return finished or trace(function, args, kwargs, options, describe, DType.f64)
+    return finished or trace(function, args, kwargs, options, describe, DType.f64, is_rehearsal)
 
 
 def _run(
-    tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    tracer: Tracer,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    is_rehearsal: bool,
 ) -> Trace | None:
     """None if Python's floats need a wider type."""
     outside, names = tracer.outside, parameter_names(function, len(args))
@@ -126,7 +132,8 @@ def _run(
     outside.check_arrays()
     tracer.changes.check_context()
     tracer.keys.require_distinct()
-    tracer.functions.write_back()
+    if not is_rehearsal:
+        tracer.functions.write_back()
     guards = tracer.binder.finish([operand.code for operand in operands])
     sources = tuple(operand.source for operand in operands)
     examples = [operand.example for operand in operands]
@@ -151,6 +158,7 @@ def parameter_names(function: Any, count: int) -> list[str]:
 
 
 def _definition(function: Any) -> Location | None:
+    function = inspect.unwrap(function) if isinstance(function, FunctionType) else function
     if not isinstance(function, FunctionType | MethodType):
         return None
     return Location(function.__code__.co_filename, function.__code__.co_firstlineno)

@@ -6,7 +6,7 @@ methods of its object, and sends each call back through the tracer.
 
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MappingView
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ from cutlass_fuse.frontend import attributes, calls, trees
 from cutlass_fuse.frontend.constants import is_constant, is_python_class
 from cutlass_fuse.frontend.locations import is_library
 from cutlass_fuse.frontend.numbers import HostNumber, Ratio, Size, concrete, example_of
+from cutlass_fuse.frontend.outside import LazyDict
 from cutlass_fuse.frontend.purity import Role, role_of
 from cutlass_fuse.frontend.tracer import current
 from cutlass_fuse.frontend.values import Sizes, Traced
@@ -66,7 +67,8 @@ def _forwarding(name: str) -> Callable[..., Any]:
         target = unwrapped(self)
         callee = target if name == "__call__" else attributes.special_method(target, name)
         result = calls.call(callee, *args, **kwargs)
-        if name in ("__iter__", "__reversed__"):
+        # Its caller goes on to iterate these. `{**table}` does so with `table.keys()`.
+        if name in ("__iter__", "__reversed__") or issubclass(type(result), MappingView):
             return proxied(result)
         return example_of(concrete(result)) if name in _CONVERSIONS else result
 
@@ -124,6 +126,11 @@ def proxied(value: Any) -> Any:
 def proxied_within(tree: Any) -> Any:
     """For code that also compares, formats or converts the items of containers."""
     return tree if type(tree) in SIMPLE else trees.map_leaves(proxied, proxied(tree))
+
+
+def as_dict(value: Any) -> Any:
+    """For code that needs a true dict. One that is guarded lazily is read whole."""
+    return attributes.type_of(value)(proxy(value)) if type(value) is LazyDict else value
 
 
 def unwrapped(value: Any) -> Any:

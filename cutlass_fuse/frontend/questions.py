@@ -26,7 +26,7 @@ def _is_real(tensor: Traced) -> bool:
     return origin is not None and not isinstance(origin.real, TensorSpec)
 
 
-def _check_known(question: str, *examples: object) -> None:
+def check_known(question: str, *examples: object) -> None:
     """A graph hides a tensor's class and attributes. A user's own spec is a plain tensor."""
     if any(isinstance(x, GraphSpec) for x in examples):
         raise FusionError(
@@ -43,7 +43,7 @@ def _plain_type(value: Traced | Sizes) -> Any:
 
 def type_of(value: Traced | Sizes) -> type:
     outside = current().outside
-    _check_known("the type", outside.real(value))
+    check_known("the type", outside.real(value))
     is_real = isinstance(value, Traced) and _is_real(value)
     kind: type = outside.repeat(type, value) if is_real else _plain_type(value)
     return kind
@@ -56,7 +56,7 @@ def is_instance(tensor: Traced, kinds: Any) -> bool:
     if _is_real(tensor) and not (is_plain and tensor.is_torchs):
         return bool(outside.repeat(isinstance, tensor, kinds))
     if not is_plain and _has_subclass(plain, kinds):
-        _check_known("the type", outside.real(tensor))
+        check_known("the type", outside.real(tensor))
     return is_plain
 
 
@@ -71,7 +71,7 @@ def has_attribute(tensor: Traced, name: str) -> bool:
     if _is_real(tensor):
         return bool(current().outside.repeat(hasattr, tensor, name))
     if not hasattr(_plain_type(tensor), name):
-        _check_known(f"`{name}`", current().outside.real(tensor))
+        check_known(f"`{name}`", current().outside.real(tensor))
     return hasattr(_plain_type(tensor), name)
 
 
@@ -126,8 +126,8 @@ def _requires_grad(tensor: Traced) -> bool:
         and tensor.value in active_values(exprs, [value])
     ]
     examples = [operand.example for operand in inputs]
-    hidden = (x for x in examples if getattr(x, "requires_grad", False) is None)
-    _check_known("`requires_grad`", *hidden)
+    hidden = (x for x in examples if isinstance(x, GraphSpec) and x.requires_grad is None)
+    check_known("`requires_grad`", *hidden)
     if not inputs or (tensor.base is None and not tracer.caller_enables_grad()):  # unlike a view
         return False
     flags = [f"getattr({operand.code}, 'requires_grad', False)" for operand in inputs]

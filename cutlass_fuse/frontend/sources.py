@@ -6,6 +6,7 @@ import ast
 import copy
 import functools
 import linecache
+import threading
 import warnings
 from types import CodeType
 from typing import Any
@@ -17,12 +18,15 @@ from cutlass_fuse.frontend.rewrite import rewrite
 
 Definition = ast.FunctionDef | ast.Lambda
 
+_COMPILING = threading.RLock()  # Python 3.11's `ast` fails in two threads at once.
+
 
 def traceable(code: CodeType, namespace: dict[str, Any]) -> CodeType:
     """The code with hooks. Those for control flow on tensors need its source."""
     linecache.lazycache(code.co_filename, namespace)
     # Code objects compare equal across files.
-    return _traceable(code, code.co_filename, is_library(namespace.get("__name__")))
+    with _COMPILING:
+        return _traceable(code, code.co_filename, is_library(namespace.get("__name__")))
 
 
 @functools.lru_cache(maxsize=1024)

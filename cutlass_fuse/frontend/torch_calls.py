@@ -47,7 +47,12 @@ def _replacements() -> dict[int, Callable[..., Any]]:
     table[id(torch.norm)] = _norm
     table[id(torch.linalg.norm)] = matrix_or_vector_norm
     table[id(torch.is_tensor)] = lambda value: isinstance(value, Traced) and value.is_torchs
+    table[id(torch.overrides.is_tensor_like)] = table[id(torch.is_tensor)]
+    for form in ("", "_unary", "_variadic"):  # A tensor that overrides ops is refused.
+        table[id(getattr(torch.overrides, f"has_torch_function{form}"))] = lambda *_: False
     table[id(torch.is_grad_enabled)] = _is_grad_enabled
+    for switch in (torch.enable_grad, torch.set_grad_enabled):
+        table[id(switch)] = functools.partial(_grad_switch, switch)
     table[id(torch.autocast)] = _autocast
     for limits in (torch.finfo, torch.iinfo):  # `x.dtype` is NumPy's if `x` is.
         table[id(limits)] = functools.partial(_limits, limits)
@@ -85,6 +90,14 @@ def _is_grad_enabled() -> bool:
     return current().caller_enables_grad() and sys.modules["torch"].is_grad_enabled()
 
 
+def _grad_switch(switch: type, *args: Any, **kwargs: Any) -> Any:
+    if all((*args, *kwargs.values())) and not current().caller_enables_grad():
+        raise FusionError(
+            "gradients cannot be turned on inside a fused function", "turn them on around the call"
+        )
+    return switch(*args, **kwargs)
+
+
 def read_torch_state(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A function such as `torch.get_default_dtype`, which is repeated on each call."""
     tracer = current()
@@ -105,12 +118,16 @@ def _limits(limits: Any, dtype: Any = None) -> Any:
     return limits(getattr(sys.modules["torch"], as_dtype(dtype).long_name))
 
 
-def _autocast(*args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("enabled", True) or current().options.autocast is not None:
+def _autocast(device_type: Any, dtype: Any = None, enabled: Any = True, **_: Any) -> Any:
+    check_autocast(enabled)
+    return contextlib.nullcontext()
+
+
+def check_autocast(enabled: Any) -> None:
+    if enabled or current().options.autocast is not None:
         raise FusionError(
             "autocast cannot change inside a fused function", "set it around the call"
         )
-    return contextlib.nullcontext()
 
 
 def _tensor(maker: Any, data: Any, **kwargs: Any) -> Any:
@@ -147,7 +164,7 @@ def call_factory(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if kwargs.get("device") is None:
         outside.repeat(_default_device)
     args, kwargs = trees.map_leaves(concrete, (args, kwargs))
-    with tracing(None):
+    with tracing(None), torch.inference_mode(False):  # The trace may be used for training later.
         result = function(*args, **kwargs)
     return trees.map_leaves(_owned, result)
 
@@ -159,7 +176,7 @@ def _default_device() -> str:
 
 
 def _owned(value: Any) -> Any:
-    tensor = lifted(value)
+    tensor = current().outside.lift(value, is_new=True)
     return Traced(tensor.value) if isinstance(tensor, Traced) else tensor
 
 

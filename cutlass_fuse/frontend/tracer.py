@@ -139,6 +139,11 @@ class Tracer:
         self.binder.require(f"{read}() is {self.grad_enabled}")
         return self.grad_enabled
 
+    def eager_grad_mode(self) -> contextlib.AbstractContextManager[Any]:
+        """For code that runs on real tensors: the mode that it would have without tracing."""
+        torch = sys.modules.get("torch")
+        return torch.no_grad() if torch and not self.grad_enabled else contextlib.nullcontext()
+
     def open_scope(self, mask: Traced, variables: Iterable[str], is_loop: bool = False) -> None:
         self.serial += 1
         self.scopes.append(Scope(mask, is_loop, self.serial, set(variables)))
@@ -158,6 +163,12 @@ active = _ACTIVE.get
 def is_tracing() -> bool:
     """Whether this thread is inside a function that is being traced."""
     return active() is not None
+
+
+def is_under_no_grad() -> bool:
+    """Whether the traced code is within `torch.no_grad()`. Tracing starts with gradients on."""
+    torch = sys.modules.get("torch")
+    return torch is not None and not torch.is_grad_enabled()
 
 
 def current() -> Tracer:

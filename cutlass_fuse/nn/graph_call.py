@@ -48,6 +48,7 @@ class Signature:
     structure: TreeSpec
     leaves: tuple[Any, ...]
     wanted: tuple[int, ...]
+    identities: tuple[int, ...]  # for each tensor, the first that is the same object
     is_recording: bool
     autocast: DType | None
     device: str
@@ -61,7 +62,7 @@ class Signature:
     ) -> "Traced":
         shapes = split_shapes(sizes, self.tensors)
         specs = [
-            GraphSpec(shape, x.dtype, self.device, self._requires_grad(slot))
+            GraphSpec(shape, x.dtype, self.device, self._requires_grad(slot), self.identities[slot])
             for slot, (shape, x) in enumerate(zip(shapes, self.tensors, strict=True))
         ]
         queues = {TensorType: iter(specs), int: iter(integers), float: iter(floats)}

@@ -55,7 +55,11 @@ def call_in_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     wanted = tuple(slot for slot, tensor in enumerate(tensors) if is_recording([tensor]))
     autocast = dict(autocast_state() or ()).get(device.type)
     recording = torch.is_grad_enabled()
-    signature = Signature(handle, structure, kinds, wanted, recording, autocast, str(device))
+    first: dict[int, int] = {}
+    identities = tuple(first.setdefault(id(x), slot) for slot, x in enumerate(tensors))
+    signature = Signature(
+        handle, structure, kinds, wanted, identities, recording, autocast, str(device)
+    )
 
     traced, extents = _trace_symbolically(signature, _sizes_of(tensors), integers, floats)
     if traced.layout.seeds and wanted and torch.compiler.is_compiling() and _memory_budget() < 1:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend.constants import holds_its_instance
 from cutlass_fuse.runtime.device import Device
 from cutlass_fuse.specs import TensorSpec, contiguous_strides
 
@@ -136,6 +137,8 @@ def library_of(value: object) -> Library | None:
     """The library of an array, or None for anything else."""
     kind = type(value)
     if kind not in _LIBRARIES:
+        if holds_its_instance(kind):
+            return None
         _LIBRARIES[kind] = _find_library(value)
     return _LIBRARIES[kind]
 

@@ -1,7 +1,7 @@
 """torch tensors. Imported only once the user has imported torch."""
 
 from collections.abc import Hashable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch.autograd import forward_ad
 
 from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
+from cutlass_fuse.frontend.proxies import BINARY
+from cutlass_fuse.frontend.registry import is_method
 from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.runtime.device import Device
 from cutlass_fuse.runtime.library import Array, GpuLibrary, Site, element_spec
@@ -19,6 +21,8 @@ from cutlass_fuse.specs import MAX_ALIGNMENT, TensorSpec
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.long_name) for dtype in DType}
 # torch and NumPy exchange no bf16 or fp8, so all floats cross as integers of their size.
 _BITS = {1: DType.u8, 2: DType.i16, 4: DType.i32, 8: DType.i64}
+
+_OPERATORS = {f"__{side}{name}__" for name in (*BINARY, "getitem") for side in ("", "r")}
 
 _C = torch._C
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -47,6 +51,18 @@ def random_seeds(count: int, device: torch.device | str) -> Sequence[torch.Tenso
 def is_wrapper(kind: type) -> bool:
     """Whether it is a subclass, like FakeTensor, that stands for data rather than holding it."""
     return issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is not _PLAIN_DISPATCH
+
+
+@lru_cache(maxsize=256)
+def _overridden(kind: type) -> str | None:
+    """A method by which a subclass of Tensor gives an op another meaning."""
+    for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]:
+        for name, member in vars(base).items():
+            if name == "__torch_function__" and member is not _C._disabled_torch_function_impl:
+                return name
+            if is_method(name) or name in _OPERATORS:
+                return name
+    return None
 
 
 def is_intercepting() -> bool:
@@ -128,6 +144,11 @@ class Torch(GpuLibrary):
             raise FusionError(
                 f"{name} is a {type(array).__name__}, which holds no data of its own",
                 hint="pass the plain tensor inside it, such as a DTensor's `.to_local()`",
+            )
+        if method := _overridden(type(array)):  # type: ignore[arg-type]
+            raise FusionError(
+                f"{name} is a {type(array).__name__}, whose own `{method}` a kernel would skip",
+                hint="if it changes no value, pass `.as_subclass(torch.Tensor)`",
             )
         if array.numel() and not array.is_meta and not array.untyped_storage().nbytes():
             raise FusionError(f"the storage of {name} has been freed")

@@ -298,3 +298,13 @@ def test_names_mean_nothing_but_label_values():
         "größe",
         "hidden",
     ]
+
+
+@pytest.mark.parametrize("number", [2, 2.0, np.float32(2), np.int64(2)], ids=repr)
+@pytest.mark.parametrize("name", ["item", "shape", "__index__", "label", "is_integer"])
+def test_a_number_has_the_attributes_of_its_own_type(number, name):
+    def function(x, n):
+        return x * hasattr(n, name) + (getattr(n, name, None) is None)
+
+    x = np.full(1, 2.0)
+    assert cf.fuse(function)(x, number) == function(x, number)

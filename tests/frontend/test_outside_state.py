@@ -1,5 +1,6 @@
 """Whatever a function reads from outside is followed or refused. This file needs no torch."""
 
+import itertools
 import random
 import sys
 
@@ -45,7 +46,25 @@ def special(name, result="G", parameters="*_"):
 
 
 # Each is a setup, a body and a change.
+IN_CONTEXT = """
+V, G = contextvars.ContextVar("v", default=1.0), 1.0
+class C:
+    v = property(lambda self: V.get())
+    g = property(lambda self: G)
+c = C()
+"""
+MANY = "d = {f'k{i}': None for i in range(20)}\n"
+ROUNDED = "class Short(float):\n def __repr__(self): return f'{self:.1f}'\ns = Short(1.01)"
+
 FOLLOWED = [
+    (IN_CONTEXT, "t = V.set(3.0)\ny = x * c.v\nV.reset(t)\nreturn y + c.v", "V.set(2.0)"),
+    (IN_CONTEXT, "global G\nold, G = G, 3.0\ny = x * c.g\nG = old\nreturn y + c.g", "G = 2.0"),
+    (MANY + "g = functools.partial(lambda **k: len(k), **d)", "g()", "g.keywords['new'] = 1"),
+    (MANY + "def g(**k): return len(k)\ng.__kwdefaults__ = d", "g(a=1)", ""),
+    (MANY, "len(json.dumps(d))", "d['new'] = 1"),
+    (ROUNDED, "s", "s = Short(1.04)"),
+    ("text = '[1]'", "len(ast.literal_eval(text)) + zlib.crc32(b'a') % 2", "text = '1, 2'"),
+    ("name = 'math'", "1 + (importlib.util.find_spec(name) is None)", "name = 'no_such_module'"),
     (ENVIRON[0], "float(os.environ['S'])", ENVIRON[1]),
     (ENVIRON[0], "float(os.environ.get('S', '1'))", "del os.environ['S']"),
     ("", "float(os.getenv('S', default='5'))", ENVIRON[1]),
@@ -369,6 +388,36 @@ def test_generated_reads_are_followed_or_refused(has_source):
             )
             raise
     assert outcomes.count("followed") >= 0.8 * len(outcomes)
+
+
+MAPPINGS = ["dict", "collections.OrderedDict", "collections.UserDict", "Growing"]
+WHOLE_MAPPING = [
+    "dict(c)", "{**c}", "(lambda **named: named)(**c)", "sorted(c)", "set(c)", "[*c.values()]",
+    "[*c.items()]", "c.keys() | {1}", "collections.OrderedDict(c)", "str(c)", "c.copy()",
+    "json.dumps(dict(c))", "[*zip(c, c.values())]", "collections.Counter(c.keys())",
+]  # fmt: skip
+SEQUENCES = ["list", "collections.deque", "collections.UserList", "set"]
+WHOLE_SEQUENCE = [
+    "c", "[*c]", "tuple(c)", "sorted(c, key=str)", "(lambda *items: items)(*c)", "str(c)",
+    "[*enumerate(c)]", "c.copy()", "dict.fromkeys(c)", "[*itertools.chain(c, 'a')]",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("size", [2, 40])
+@pytest.mark.parametrize(
+    ("kind", "read"),
+    [*itertools.product(MAPPINGS, WHOLE_MAPPING), *itertools.product(SEQUENCES, WHOLE_SEQUENCE)],
+)
+def test_a_container_that_grows_is_followed(kind, read, size):
+    """Large ones are guarded in other ways than small ones."""
+    setup = "Growing = functools.partial(collections.defaultdict, int)\n"
+    if kind in MAPPINGS:
+        setup += f"c = {kind}({{f'k{{i}}': None for i in range({size})}})"
+        change = "c['new'] = 1"
+    else:
+        setup += f"c = {kind}([None, *range({size})])"
+        change = "c.add(-1)" if kind == "set" else "c.append(-1)"
+    assert probe(setup, f"len({read})", change) == "followed"
 
 
 @pytest.mark.skipif(sys.version_info < (3, 15), reason="it has no lazy imports")

@@ -115,3 +115,14 @@ def test_new_shapes_and_settings_that_alternate_give_no_warning():
         for step in range(30):
             state.sign = (-1) ** step
             assert_same(fused(X, 2), X[:2].sum() + state.cache.sum() * state.sign)
+
+
+def test_a_parametrized_layer_is_not_kept_alive_by_its_class():
+    fused = cf.fuse(lambda layer, x: layer(x))
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(6, 6).double())
+    assert_same([fused(layer, X)], [layer(X)])
+    assert fused.fusion(layer, X) is fused.fusion(layer, X)
+    bias = weakref.ref(layer.bias)
+    del layer
+    gc.collect()
+    assert bias() is None

@@ -1,11 +1,17 @@
 """torch's own state, questions about its tensors, and stock models."""
 
+import contextlib
+import inspect
+import types
+
+import einops
 import numpy as np
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import cutlass_fuse as cf
 from support.probes import probe
@@ -23,6 +29,24 @@ STEP = "optimizer.step(); scheduler.step()"
 FLOAT32 = "def undo(): torch.set_default_dtype(torch.float32)"
 BFLOAT16 = "torch.set_default_dtype(torch.bfloat16)"
 LAYERS = "torch.manual_seed(0)\nm = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))\n"
+DEEP = """
+torch.manual_seed(0)
+layers = [nn.Linear(3, 3) for _ in range(20)]
+m = nn.Sequential(*layers[:18])
+"""
+SHADOWED = """
+class Doubled(nn.Module):
+    def __getattr__(self, name): return super().__getattr__(name) * 2
+class Masked(nn.Module):
+    w = property(lambda self: self._buffers["w"] * 3)
+a, b = Doubled(), Masked()
+a._buffers["w"] = b._buffers["w"] = torch.ones(3)
+"""
+BY_MODE = """
+class Config:
+    s = property(lambda self: 2 if torch.is_grad_enabled() else 3)
+c, undo = Config(), lambda: torch.set_grad_enabled(True)
+"""
 
 # Each is a setup, a body and a change.
 FOLLOWED = [
@@ -73,6 +97,17 @@ FOLLOWED = [
     ),
     ("silu = F.silu\ndef undo(): F.silu = silu", "return nn.SiLU()(x)", "F.silu = F.relu"),
     (LAYERS, "return m[1:](x) + m[-1](x) * len(m)", "m.append(nn.ReLU())"),
+    (DEEP, "return m[1:](x)", "m = nn.Sequential(*layers[2:])"),
+    (DEEP, "return m[:](x)", "m.append(layers[-1])"),
+    (DEEP, "return m[:-1](x)", "m[16].bias = nn.Parameter(torch.ones(3))"),
+    (SHADOWED, "a.w + b.w", "a._buffers['w'] = torch.zeros(3)"),
+    (BY_MODE, "s = c.s\nwith torch.no_grad(): return x * s + c.s", "torch.set_grad_enabled(False)"),
+    (
+        "m = nn.Linear(3, 3, bias=False)\nm.weight.data = torch.diag(torch.tensor([1, 0.99, 0.9]))"
+        "\ntorch.manual_seed(0)\nnn.utils.parametrizations.spectral_norm(m)",
+        "return m(m(x))",
+        "",
+    ),
     (LAYERS, "return m(x)", "m[1].forward = torch.relu"),
     (LAYERS, "return m(x).to(next(m.parameters()).dtype)", "m[2].weight = m[0].weight"),
     (LAYERS, "sum(p.sum() for p in m.parameters())", "m[2].weight = m[0].weight"),
@@ -92,6 +127,10 @@ FOLLOWED = [
 ACCEPTED = [
     "with torch.no_grad(), torch.profiler.record_function('a'): return x.exp()",
     "with torch.inference_mode(), torch.autocast('cpu', enabled=False): return x.exp()",
+    "with torch.cuda.amp.autocast(enabled=False), torch.enable_grad(): return x.exp()",
+    "with torch.autocast('cpu', None, False): return exp_in_f32(x)",
+    "return torch.distributions.Normal(x, 2.0, validate_args=False).log_prob(x * 2)",
+    "1 + torch.overrides.has_torch_function((x,)) + torch.is_storage(x)",
     "return torch.utils.checkpoint.checkpoint(elu, x, use_reentrant=False)",
     "return torch.utils._pytree.tree_map(torch.tanh, [x])[0]",
     "return x.__rsub__(1) + torch.Tensor.__rmul__(x, 2) + x.__len__()",
@@ -119,6 +158,12 @@ REFUSED = [
         "undo = nn.modules.module.register_module_forward_hook(lambda m, i, y: -y).remove",
         "has hooks",
     ),
+    (
+        "n = 0\nundo = lambda: torch.set_grad_enabled(True)",
+        "with torch.enable_grad(): return x * (1 + torch.is_grad_enabled() + n)",
+        "torch.set_grad_enabled(False); n = 1",
+        "cannot be turned on",
+    ),
     ("", "1 + (x.contiguous() is x)", "", "depends on strides"),
 ]
 
@@ -132,10 +177,9 @@ def test_changes_are_followed(setup, body, change, has_source):
 @with_and_without_source
 @pytest.mark.parametrize("body", ACCEPTED)
 def test_ordinary_torch_is_accepted(body, has_source):
-    assert (
-        probe("elu = torch.compiler.disable(F.elu)", body, has_source=has_source, torch=True)
-        == "followed"
-    )
+    setup = "elu = torch.compiler.disable(F.elu)\n"
+    setup += "exp_in_f32 = torch.autocast('cpu', enabled=False)(lambda x: x.exp())"
+    assert probe(setup, body, has_source=has_source, torch=True) == "followed"
 
 
 @with_and_without_source
@@ -165,6 +209,75 @@ def test_a_graph_cannot_answer_for_a_tensor(question):
     assert fused.fusion(cf.TensorSpec((3,), "f32")).outputs[0].shape == (3,)
     with FakeTensorMode(), torch.no_grad(), pytest.raises(cf.FusionError, match="is not known"):
         fused(torch.ones(3))
+
+
+@pytest.mark.parametrize("is_compiled", [True, False], ids=["compile", "mode"])
+def test_a_graph_knows_one_tensor_under_two_names(is_compiled):
+    fused = cf.fuse(lambda x, y: x * (2 if x is y else 3))
+    torch.compiler.reset()
+    call = torch.compile(lambda *xs: fused(*xs), backend="aot_eager") if is_compiled else fused
+    x, y = torch.ones(1), torch.ones(1)
+    with contextlib.nullcontext() if is_compiled else FlopCounterMode(display=False):
+        assert [call(x, y), call(x, x), call(x, y)] == [3, 2, 3]
+
+
+def test_einops():
+    def heads(x, w):
+        y = einops.einsum(x, w, "b k, n k -> b n")
+        return einops.rearrange(y, "b (h d) -> h b d", h=2), einops.reduce(w, "n k -> n", "mean")
+
+    fused, x, w = cf.fuse(heads), randn(3, 5), nn.Parameter(randn(4, 5))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, w: fused(x, w), backend="aot_eager", fullgraph=True)
+    assert_same([*fused(x, w), *compiled(x, w)], [*heads(x, w)] * 2)
+
+
+def test_a_property_under_no_grad_gives_no_gradient():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3).double())
+
+    def function(x):
+        with torch.no_grad():
+            teacher = layer.weight
+        return (x @ layer.weight.T + 10 * x @ teacher.T).square().sum()
+
+    fused, x = cf.fuse(function), randn(2, 3)
+    weights = [*layer.parametrizations.parameters()]
+    expected = torch.autograd.grad(function(x), weights)
+    for _ in range(2):
+        assert_same(torch.autograd.grad(fused(x), weights), expected)
+
+
+def test_a_trace_from_inference_mode_trains():
+    fused, x = cf.fuse(lambda x: x * torch.tensor([1.0, 2.0])), torch.ones(2, requires_grad=True)
+    with torch.inference_mode():
+        fused(x)
+    assert torch.autograd.grad(fused(x).sum(), x)[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("method", ["__torch_function__", "float", "__mul__", "describe"])
+def test_a_subclass_that_overrides_ops_is_refused(method):
+    member = inspect.getattr_static(torch.Tensor, method, "it changes no op")
+    w, fused = torch.ones(2), cf.fuse(lambda x: x * w)
+    assert fused(w).sum() == 2
+    w = w.as_subclass(type("Quantized", (torch.Tensor,), {method: member}))
+    if method == "describe":
+        assert fused(torch.ones(2)).sum() == 2
+        return
+    with pytest.raises(cf.FusionError, match=f"Quantized, whose own `{method}`"):
+        fused(torch.ones(2))
+
+
+def test_a_variable_is_assigned_once_a_call_under_autocast():
+    count, holder = 0, types.SimpleNamespace(w=torch.ones(1))
+
+    @cf.fuse
+    def step(holder):
+        nonlocal count
+        count += 1
+        return holder.w * count
+
+    with torch.autocast("cpu"):
+        assert [step(holder) for _ in range(3)] == [1, 2, 3]
 
 
 def test_each_tensor_is_of_its_own_library_in_any_order():

@@ -14,6 +14,7 @@ PRELUDE = """
 import abc, array, bisect, collections, contextlib, contextvars, copy, dataclasses, datetime, enum
 import fractions, functools, heapq, itertools, json, logging, math, operator, os, pathlib, queue
 import random, re, statistics, sys, threading, time, types, typing, warnings, weakref
+import ast, importlib.util, zlib
 import numpy as np, cutlass_fuse as cf
 """
 TORCH = "import torch, torch.nn.functional as F\nfrom torch import nn\n"

@@ -2,10 +2,10 @@
 
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.frontend.library.narrow import check_range, rounded_number
-from cutlass_fuse.frontend.operation import is_under_no_grad, operation
+from cutlass_fuse.frontend.operation import operation
 from cutlass_fuse.frontend.parameters import Operand, Scalar
 from cutlass_fuse.frontend.promotion import KINDS, common_shape, relabelled
-from cutlass_fuse.frontend.tracer import current
+from cutlass_fuse.frontend.tracer import current, is_under_no_grad
 from cutlass_fuse.frontend.values import Traced
 from cutlass_fuse.ir import ops
 from cutlass_fuse.ir.nodes import Val
