@@ -319,10 +319,13 @@ def test_dropout_follows_torchs_generator_unless_seeded():
 @pytest.mark.parametrize("case", POINTWISE + VIEWS + REDUCTIONS + LAYERS + CREATION, ids=line_of)
 def test_compiled_kernels_match_the_evaluator(device, case):
     def narrowed(x):
-        return (x.float() if x.is_floating_point() else x).numpy()
+        return x.float() if x.is_floating_point() else x
 
-    operands = [narrowed(x) if torch.is_tensor(x) else x for x in operands_of(case)]
+    def placed(move):
+        return [move(narrowed(x)) if torch.is_tensor(x) else x for x in operands_of(case)]
+
     fused = cf.fuse(case)
-    fusion = fused.fusion(*operands)
-    expected = evaluate(fusion, fused.bind(tuple(operands), {}).operands)
-    assert matches([*leaves(device.run(fused, *operands))], expected, slack=2**-12)
+    bound = fused.bind(tuple(placed(torch.clone)), {})
+    operands = [x.numpy() if torch.is_tensor(x) else x for x in bound.operands]
+    found = [x.cpu() if torch.is_tensor(x) else x for x in leaves(fused(*placed(device.tensor)))]
+    assert matches(found, evaluate(bound.trace.fusion, operands), slack=2**-12)
