@@ -56,6 +56,7 @@ class Device:
     allows, or "shuffled", which draws that, and the order of warpgroups, from `seed`.
     `perturb_approx` moves the results of `.approx` instructions by the error that the ISA allows,
     and fuses the multiplications and additions that ptxas may fuse.
+    `tensor_core_rounding` makes MMAs truncate as those of `arch` do, not round to nearest.
     A warp that executes more than `instruction_limit` instructions is taken to loop endlessly.
     """
 
@@ -70,6 +71,7 @@ class Device:
         seed: int = 0,
         perturb_approx: bool = False,
         instruction_limit: int = 10_000_000,
+        tensor_core_rounding: bool = False,
     ) -> None:
         self._version = _version(arch)
         if self._version not in _SM_LIMITS:
@@ -84,6 +86,7 @@ class Device:
         self.mode = mode
         self.seed = seed
         self.perturb_approx = perturb_approx
+        self.tensor_core_rounding = tensor_core_rounding
         self.instruction_limit = instruction_limit
         self.capability = divmod(self._version, 10)
         self.max_shared_bytes = _SM_LIMITS[self._version][0] * 1024 - FIRST_OFFSET
@@ -155,6 +158,8 @@ class Device:
             mode=self.mode,
             seed=self.seed,
             perturb_approx=self.perturb_approx,
+            tensor_core_rounding=self.tensor_core_rounding,
+            capability=self.capability,
             instruction_limit=self.instruction_limit,
         )
         self.launches.append(record)

@@ -45,6 +45,8 @@ class Grid:
     mode: Mode
     seed: int
     perturb_approx: bool
+    tensor_core_rounding: bool
+    capability: tuple[int, int]
     instruction_limit: int
     _random: random.Random = field(init=False)
 

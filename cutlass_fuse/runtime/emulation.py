@@ -36,7 +36,13 @@ class EmulatedDevice:
     emulated = True
 
     def __init__(
-        self, arch: str, mode: Mode, seed: int, sm_count: int | None, perturb_approx: bool
+        self,
+        arch: str,
+        mode: Mode,
+        seed: int,
+        sm_count: int | None,
+        perturb_approx: bool,
+        tensor_core_rounding: bool = False,
     ) -> None:
         from cutlass_fuse import emulator
 
@@ -52,7 +58,12 @@ class EmulatedDevice:
             )
         try:
             self.machine = emulator.Device(
-                target.arch, self.target.sm_count, mode, seed, perturb_approx
+                target.arch,
+                self.target.sm_count,
+                mode,
+                seed,
+                perturb_approx,
+                tensor_core_rounding=tensor_core_rounding,
             )
         except emulator.EmulatorError as error:
             raise FusionError(str(error)) from None
@@ -167,14 +178,16 @@ def emulate(
     seed: int = 0,
     sm_count: int | None = None,
     perturb_approx: bool = False,
+    tensor_core_rounding: bool = False,
 ) -> Iterator[EmulatedDevice]:
     """In this block, and this thread, CPU arrays run the compiled PTX in an emulator.
 
     Asynchronous operations take effect as "late" or as "early" as the ISA allows, or "shuffled" by
     `seed`. `sm_count` is by default that of the usual GPU of `arch`, so plans are that GPU's; fewer
     make small problems take several waves. `perturb_approx` adds the error that the ISA allows
-    approximate instructions.
+    approximate instructions. `tensor_core_rounding` makes MMAs round as that GPU's do, bit for bit,
+    which is slower.
     """
-    device = EmulatedDevice(arch, mode, seed, sm_count, perturb_approx)
+    device = EmulatedDevice(arch, mode, seed, sm_count, perturb_approx, tensor_core_rounding)
     with using_emulation(device):
         yield device

@@ -1,6 +1,6 @@
 """The tensor cores (`mma.sync` and `wgmma`), and the loads and stores of their fragments.
 
-Products are summed in f32, or exactly for integers. The hardware's own rounding is not modelled.
+Products are summed in f32, or exactly for integers. `tensor_cores` has the hardware's rounding.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cutlass_fuse.emulator import syntax
+from cutlass_fuse.emulator import syntax, tensor_cores
 from cutlass_fuse.emulator.asynchronous import Accumulator
 from cutlass_fuse.emulator.errors import EmulatorError, UnsupportedError
 from cutlass_fuse.emulator.formats import FORMATS
@@ -157,8 +157,12 @@ def warp_product(decoding: Instruction, opcode: Opcode) -> Step:
     c = _registers(decoding, decoding.operands[3], result)
 
     def body(team: Team) -> None:
-        product = _operand(a(team), a_type, m) @ _operand(b(team), b_type, n).swapaxes(1, 2)
-        total = _accumulate(product, _accumulator(c(team), result, m), result, saturates)
+        left, right = _operand(a(team), a_type, m), _operand(b(team), b_type, n)
+        addend, grid = _accumulator(c(team), result, m), team.grid
+        if grid.tensor_core_rounding and result == "f32":
+            total = tensor_cores.mma_sync(left, right, addend, (a_type, b_type), grid.capability[0])
+        else:
+            total = _accumulate(left @ right.swapaxes(1, 2), addend, result, saturates)
         for write, register in zip(writers, _as_registers(total), strict=True):
             write(team, register)
 
@@ -269,8 +273,12 @@ def warpgroup_product(decoding: Instruction, opcode: Opcode) -> Step:
         def finish() -> None:
             if keep and chain.matrix is None:
                 chain.matrix = _accumulator(chain.initial, result, 16).reshape(m, n)
-            product = a() @ b().T if sign > 0 else -a() @ b().T
-            chain.matrix = _accumulate(product, chain.matrix if keep else None, result, saturates)
+            left, addend = a() if sign > 0 else -a(), chain.matrix if keep else None
+            if team.grid.tensor_core_rounding and result == "f32":
+                addend = np.zeros((m, n), np.float32) if addend is None else addend
+                chain.matrix = tensor_cores.wgmma(left, b(), addend, (a_type, b_type))
+            else:
+                chain.matrix = _accumulate(left @ b().T, addend, result, saturates)
             chain.unfinished -= 1
             if not chain.unfinished:
                 chain.storage.view(TYPES[result])[:] = _as_registers(chain.matrix.reshape(4, 16, n))
