@@ -25,6 +25,7 @@ def test_kmeans(last_numbers):
     assert last_numbers("kmeans.py")[0] > 0.99
 
 
+@pytest.mark.downloads
 def test_fine_tune(last_numbers):
     losses = last_numbers("fine_tune.py", 5)
     assert losses[-1] < 0.7 * losses[0]

@@ -13,6 +13,8 @@ from support.gradients import one_config, widened
 from support.reference import matches
 from support.training import errors
 
+pytestmark = pytest.mark.downloads
+
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCKS = {GPT2: "transformer.h.5", BERT: "encoder.layer.5", LLAMA: "model.layers.5"}
