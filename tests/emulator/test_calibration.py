@@ -67,7 +67,7 @@ def ptx_of(stock):
     def make():
         includes = [f"-I{directory}" for directory in toolchain.include_directories()]
         options = ["-arch=compute_90a", *toolchain.NVRTC_FLAGS, *includes]
-        compiled, text = compile_program(stock.source, options, {})
+        compiled, text = compile_program(toolchain.nvrtc_library(), stock.source, options, {})
         assert compiled, text[:4000]
         return text.encode()
 
