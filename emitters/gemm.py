@@ -20,14 +20,14 @@ _ELEMENTS = {
 _COMMON_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
 
 
-def _atom(template: GemmTemplate) -> str:
+def _atom(template: GemmTemplate, width: int) -> str:
     sums = "S32" if template.accumulator_dtype is DType.i32 else "F32"
     types = sums + _ELEMENTS[template.dtype_a][1] + _ELEMENTS[template.dtype_b][1]
     depth = 32 // template.dtype_a.itemsize
     if not template.has_tma:
         generation = 89 if sums == "F32" and depth == 32 else 80
         return f"cute::SM{generation}_16x8x{depth}_{types}{sums}_TN"
-    name = f"cute::SM90_64x{template.tile_n}x{depth}_{types}_SS"
+    name = f"cute::SM90_64x{width}x{depth}_{types}_SS"
     if template.dtype_a.itemsize != 2:
         return name + ("_TN" if sums == "S32" else "_TN<>")
     a, b = ("K" if major else "MN" for major in (template.a_k_major, template.b_k_major))
@@ -78,23 +78,29 @@ def _headers(template: GemmTemplate) -> list[str]:
             "hopper_stream_k" if template.stream_k else "hopper_persistent",
             "hopper_dense",
         ]
-    return ["hopper_sources", f"tiles_{tiles}", *scheduler, "hopper_mainloop", "hopper_kernel"]
+    mainloop = ["hopper_parts"] if template.promotes_in_parts else []
+    mainloop += ["hopper_mainloop", "hopper_kernel"]
+    return ["hopper_sources", f"tiles_{tiles}", *scheduler, *mainloop]
 
 
 def _instantiation(template: GemmTemplate, *preludes: str) -> list[str]:
     aliases = {
         "ElementA": _ELEMENTS[template.dtype_a][0],
         "ElementB": _ELEMENTS[template.dtype_b][0],
-        "Atom": _atom(template),
+        "Atom": _atom(template, template.tile_n),
     }
-    lines = _switches(PROMOTES=template.promotes)
+    lines = _switches(PROMOTES=template.promotes, IN_PARTS=template.promotes_in_parts)
     if template.has_tma:
         aliases["Schedule"] = f"cutlass::gemm::KernelTmaWarpSpecialized{template.schedule.title()}"
         lines += _switches(
             PINGPONG=template.schedule == "pingpong",
             CLUSTERED=template.cluster != (1, 1),
         )
-        if template.tile_n not in _COMMON_WIDTHS:
+        widths = {template.tile_n}
+        if template.promotes_in_parts:
+            aliases["PartAtom"] = _atom(template, template.part_n)
+            widths.add(template.part_n)
+        if not widths.issubset(_COMMON_WIDTHS):
             lines.append("#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
     constants = {
         "tile_m": template.tile_m,

@@ -84,15 +84,18 @@ struct Mainloop : StockMainloop {
   template <class Accumulators>
   __device__ void mma(MainloopPipeline pipeline, PipelineState state, Accumulators& accumulators,
                       int k_tile_count, int thread, TensorStorage& storage, Params const& params) {
-#if CUTFUSE_PROMOTES
+#if CUTFUSE_IN_PARTS
+    mma_in_parts<StockMainloop>(pipeline, state, accumulators, k_tile_count, thread, storage);
+#elif CUTFUSE_PROMOTES
     StockMainloop::Params stock{};
     stock.mma_promotion_interval = 4;  // MMAs, which is one K tile
     cute::clear(accumulators);
+    StockMainloop::mma(pipeline, state, accumulators, k_tile_count, thread, storage, stock);
 #else
     // Never read; making a real one would instantiate CuTe's TMA atoms, which takes seconds.
     auto const& stock = reinterpret_cast<StockMainloop::Params const&>(params);
-#endif
     StockMainloop::mma(pipeline, state, accumulators, k_tile_count, thread, storage, stock);
+#endif
   }
 };
 

@@ -3,10 +3,10 @@
 
 #include <cutlass/gemm/collective/sm80_mma_multistage.hpp>
 
-#if CUTFUSE_PROMOTES
+#if CUTFUSE_IN_PARTS
 namespace cutfuse_gemm {
 
-// fp8 MMAs keep fewer bits than f32 in their sums, so each starts from zero and is added in f32.
+// Promotion with no second set of accumulators: each MMA starts from zero and is added in f32.
 struct Operation : Atom {
   __device__ static void fma(float& d0, float& d1, float& d2, float& d3, uint32_t a0, uint32_t a1,
                              uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1, float c0, float c1,
@@ -54,6 +54,48 @@ using Mainloop = cutlass::gemm::collective::CollectiveMma<
 
 static_assert(sizeof(Mainloop::SharedStorage) <= shared_bytes);
 
+using Sums = decltype(cute::partition_fragment_C(TiledMma{}, cute::take<0, 2>(TileShape{})));
+
+// Promotion with a second set. The mainloop advances its K iterator once before each K tile's MMAs,
+// `stages` ahead of them. Every second time, this one moves the tensor cores' sums to `totals`.
+struct PromotingIterator {
+  Sums &sums, &totals;
+  int k_tile = 0;
+
+  __device__ int operator*() const { return k_tile; }
+  __device__ void operator++() {
+    if ((++k_tile - stages) % 2 == 0) promote();
+  }
+  __device__ void promote() {
+#pragma unroll
+    for (int i = 0; i < accumulator_count; ++i) {
+      totals(i) += sums(i);
+      sums(i) = 0;
+    }
+  }
+};
+
+template <class A, class B>
+__device__ __forceinline__ Sums multiply(A const& a, B const& b, int k_tiles, int thread,
+                                         char* shared) {
+  Sums sums;
+  cute::clear(sums);
+  auto mainloop = [&](auto k_tile) {
+    Mainloop{}(sums, cursors<tile_m>(a, k_tiles), cursors<tile_n>(b, k_tiles), sums, k_tile,
+               k_tiles, cute::make_tuple(tile_m, tile_n, 0), thread, shared);
+  };
+#if CUTFUSE_PROMOTES && !CUTFUSE_IN_PARTS
+  Sums totals = sums;
+  PromotingIterator k_tile{sums, totals};
+  mainloop(k_tile);
+  k_tile.promote();
+  return totals;
+#else
+  mainloop(cute::counting_iterator<int>(0));
+  return sums;
+#endif
+}
+
 struct Arguments {
   Tiles tiles;
 };
@@ -71,11 +113,7 @@ __device__ __forceinline__ void run(Tiles const& tiles, Operands const& paramete
   Sources const& sources = tiles.sources_of(work);
   ReaderA a(sources, work, work.row, sources.rows);
   ReaderB b(sources, work, work.column, sources.columns);
-  auto sums = cute::partition_fragment_C(TiledMma{}, cute::take<0, 2>(TileShape{}));
-  cute::clear(sums);
-  Mainloop{}(sums, cursors<tile_m>(a, work.k_tiles), cursors<tile_n>(b, work.k_tiles), sums,
-             cute::counting_iterator<int>(0), work.k_tiles, cute::make_tuple(tile_m, tile_n, 0),
-             thread, shared_memory);
+  Sums sums = multiply(a, b, work.k_tiles, thread, shared_memory);
 
   Accumulator acc[accumulator_count];
 #pragma unroll

@@ -8,6 +8,7 @@ from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.gemm.template import (
     FP8,
     LEAST_VISITOR_BYTES,
+    MAX_ACCUMULATORS,
     GemmTemplate,
     is_k_major,
     simplified,
@@ -97,7 +98,9 @@ def _hopper_refusal(template: GemmTemplate, target: Target) -> str | None:
         return "m is at most 256"
     if template.accumulator_dtype is DType.i32 and template.tile_n % 16 and template.tile_n > 24:
         return "with integer operands, an n above 24 must be a multiple of 16"
-    if template.accumulator_count * (1 + template.promotes) > 208:
+    if template.accumulator_count > MAX_ACCUMULATORS or (
+        template.promotes_in_parts and template.dtype_a in FP8
+    ):
         return "its accumulators do not fit in registers"
     if template.stream_k and template.schedule != "cooperative":
         return "serial split-K and stream-K need the cooperative schedule"

@@ -84,7 +84,7 @@ class Product:
     a: Matrix
     b: tuple[Matrix, ...]
     offsets: Pointer | None = None
-    fast_accumulation: bool = False  # fp8 only
+    fast_accumulation: bool = False  # fp8 and f32 are summed in the tensor cores alone
     in_array: bool = False  # one item of an `Array` launch
 
     @property

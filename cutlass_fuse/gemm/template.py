@@ -15,6 +15,8 @@ BARRIER_BYTES = 1024
 LEAST_VISITOR_BYTES = 34 * 1024
 _AMPLE_VISITOR_BYTES = 56 * 1024
 
+MAX_ACCUMULATORS = 208  # registers in a thread; the rest hold addresses and operands
+
 
 @dataclass(frozen=True, slots=True)
 class GemmTemplate:
@@ -44,7 +46,7 @@ class GemmTemplate:
     array: bool = False
     nested_batch: bool = False
     stream_k: bool = False  # CUTLASS's stream-K scheduler, which runs serial split-K too
-    promotes: bool = False  # fp8 sums move to f32 registers as they go
+    promotes: bool = False  # see `promotes`
 
     @property
     def has_tma(self) -> bool:
@@ -95,6 +97,21 @@ class GemmTemplate:
         return self.blocks * self.tile_n // 2
 
     @property
+    def promotes_in_parts(self) -> bool:
+        """Whether the tile is promoted a part at a time, with no second set of accumulators.
+
+        Under mma.sync a part is one MMA, which also suits the few bits that Ada keeps of fp8 sums.
+        """
+        fits = 2 * self.accumulator_count <= MAX_ACCUMULATORS
+        return self.promotes and (not fits or (self.dtype_a in FP8 and not self.has_tma))
+
+    @property
+    def part_n(self) -> int:
+        """The columns of a part on Hopper: the most that divide the tile and fit, or else 8."""
+        room = 2 * (MAX_ACCUMULATORS - self.accumulator_count)
+        return max((n for n in range(8, room + 1, 8) if self.tile_n % n == 0), default=8)
+
+    @property
     def mainloop_shared_bytes(self) -> int:
         return self.stages * (self.tile_m + self.tile_n) * tile_k_bytes(self.schedule)
 
@@ -117,8 +134,12 @@ def tile_k_bytes(schedule: Schedule) -> int:
 
 
 def promotes(product: Product) -> bool:
-    """Whether its sums are fp8's, moved to f32 registers as they go."""
-    return product.a.base.buffer.dtype in FP8 and not product.fast_accumulation
+    """Whether the tensor cores make only short sums, which ordinary f32 additions then join.
+
+    Tensor cores truncate, so a long sum drifts toward zero. That would cost fp8, whose MMAs keep 13
+    bits, most of its accuracy, and leave f32 no better than TF32.
+    """
+    return product.a.base.buffer.dtype in (*FP8, DType.f32) and not product.fast_accumulation
 
 
 def is_k_major(matrix: Matrix, k: int) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from cutlass_fuse.dtypes import DType
 from cutlass_fuse.gemm.legality import accepts, can_pair
 from cutlass_fuse.gemm.problem import GemmCoord, Matrix, Nesting, Product
 from cutlass_fuse.gemm.target import Target
@@ -161,7 +162,8 @@ def locate(
         sources.append(value)
     in_array = in_array and batch == 1 and not offsets
     left, right = matrices
-    product = Product(size, batch, left, (right,), pointer, expr.fast_accumulation, in_array)
+    is_fast = expr.allow_tf32 if a.dtype is DType.f32 else expr.fast_accumulation
+    product = Product(size, batch, left, (right,), pointer, is_fast, in_array)
     return Operands(product, tuple(sources))
 
 
