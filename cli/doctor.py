@@ -16,6 +16,7 @@ from cutlass_fuse.compiler import cache, toolchain
 from cutlass_fuse.runtime.emulation import EmulatedDevice
 from cutlass_fuse.runtime.placement import DEFAULT_ARCH, current_device, target_of
 from cutlass_fuse.tuning import store
+from cutlass_fuse.tuning.checker import Checker
 from cutlass_fuse.tuning.scratch import Scratch
 
 
@@ -70,8 +71,7 @@ def _self_test() -> str:
     plan = problem.plan(device.target)
     with ExitStack() as stack:
         scratch = Scratch(stack, problem, plan.outputs, device)
-        scratch.expect_evaluator()
-        if fault := scratch.fault(scratch.load(plan)):
+        if fault := Checker(scratch).fault(scratch.load(plan)):
             raise ArithmeticError(fault)
     return f"a small kernel compiled, and matched NumPy on {device.name}"
 

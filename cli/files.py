@@ -1,7 +1,9 @@
 """The files that commands write. Each is checked before the work starts."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cutlass_fuse.cli.output import to_csv
@@ -10,6 +12,7 @@ from cutlass_fuse.errors import FusionError
 from cutlass_fuse.tuning.store import write_atomically
 
 _FORMATS = {".json": to_json, ".csv": to_csv}
+_ALWAYS_SAVED = 50  # workloads
 
 
 def check_writable(path: Path, inputs: Iterable[Path | str | None] = ()) -> None:
@@ -21,30 +24,47 @@ def check_writable(path: Path, inputs: Iterable[Path | str | None] = ()) -> None
         raise FusionError(f"{path} is in use by this command, and would be overwritten")
 
 
+def _is_stream(path: Path) -> bool:
+    """A pipe or a terminal, which cannot be replaced."""
+    return path.exists() and not path.is_file()
+
+
 def write(path: Path, text: str) -> None:
-    if path.exists() and not path.is_file():  # A pipe or a terminal cannot be replaced.
+    if _is_stream(path):
         path.write_text(text, encoding="utf-8")
     else:
         write_atomically(path.resolve(), text)
 
 
-def run_writer(
-    outputs: Sequence[Path], report: Path | None, inputs: Sequence[Path | str | None]
-) -> Callable[[Run], None]:
-    """What saves a run as JSON or CSV, by each output's extension, and as a report."""
-    for path in outputs:
-        if path.suffix.lower() not in _FORMATS:
-            raise FusionError(f"cannot tell the format of {path}", "end its name in .json or .csv")
-        check_writable(path, inputs)
-    if report is not None:
-        check_writable(report, [*inputs, *outputs])
+class RunWriter:
+    """Saves a run as JSON or CSV, by each output's extension, and as a report."""
 
-    def save(run: Run) -> None:
+    def __init__(
+        self, outputs: Sequence[Path], report: Path | None, inputs: Sequence[Path | str | None]
+    ) -> None:
         for path in outputs:
-            write(path, _FORMATS[path.suffix.lower()](run))
+            if path.suffix.lower() not in _FORMATS:
+                hint = "end its name in .json or .csv"
+                raise FusionError(f"cannot tell the format of {path}", hint)
+            check_writable(path, inputs)
+        self._formats = {path: _FORMATS[path.suffix.lower()] for path in outputs}
         if report is not None:
             from cutlass_fuse.cli.report import to_html
 
-            write(report, to_html(run))
+            check_writable(report, [*inputs, *outputs])
+            self._formats[report] = to_html
+        self._next_checkpoint = 0.0
 
-    return save
+    def __call__(self, run: Run) -> None:
+        for path, to_text in self._formats.items():
+            write(path, to_text(run))
+
+    def checkpoint(self, run: Run) -> None:
+        """Saves what there is so far, in case the process is killed. Later in a long sweep, it
+        skips so many that saving takes a tenth of the time at most."""
+        start = time.monotonic()
+        if len(run.results) <= _ALWAYS_SAVED or start >= self._next_checkpoint:
+            for path, to_text in self._formats.items():
+                if not _is_stream(path):
+                    write(path, to_text(replace(run, interrupted=True)))
+            self._next_checkpoint = start + 10 * (time.monotonic() - start)

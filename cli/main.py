@@ -1,7 +1,9 @@
 """The commands and their options. Each imports what it needs, so that `--help` is instant."""
 
+import atexit
 import functools
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -51,7 +53,7 @@ def _selects_workloads(command: Command) -> Command:
     @click.option("--dtype", help="Of operands that name none.  [default: bf16]")
     @click.option("--shapes", type=_FILE, help="A CSV file with the columns m, n, k[, batch].")
     @click.option(
-        "--suite", "suites", multiple=True, help="thin, encoder, llm, decode, plain, all, or a CSV."
+        "--suite", "suites", multiple=True, help="plain, decode, thin, encoder, llm, all, or a CSV."
     )
     @functools.wraps(command)
     def select(**options: Any) -> int:
@@ -83,6 +85,7 @@ def cutfuse() -> None:
 @click.option(
     "--config", "configs", multiple=True, help="Try only this tile config; store nothing."
 )
+@click.option("--exclude", "exclusions", multiple=True, help="Never run this tile config.")
 @click.option(
     "--top",
     type=click.IntRange(1),
@@ -106,6 +109,7 @@ def profile(
     selection: "Selection",
     arch: str | None,
     configs: Sequence[str],
+    exclusions: Sequence[str],
     top: int | None,
     budget: float,
     rivals: Sequence[str],
@@ -131,8 +135,9 @@ def profile(
     from cutlass_fuse.gemm.config import TileConfig
 
     workloads = selection.workloads()
-    save = files.run_writer(outputs, report, selection.files)
+    save = files.RunWriter(outputs, report, selection.files)
     pinned = [TileConfig.parse(config) for config in dict.fromkeys(configs)]
+    excluded = [TileConfig.parse(config) for config in exclusions]
     with ranks.this_rank() as rank:
         device, target, reason = session.find_gpu(arch, rank.gpu, not (no_gpu or exact))
         if exact:
@@ -142,7 +147,9 @@ def profile(
             heading = f"No GPU is used ({reason}): all times are estimated, for {target.arch}."
         else:
             heading = f"Timing on {device.name} ({target.arch})."
-        profiler = Profiler(target, device, progress.show, top, pinned, not exact, budget, rivals)
+        profiler = Profiler(
+            target, device, progress.show, top, pinned, not exact, budget, rivals, excluded
+        )
         return session.profile_all(profiler, workloads, rank, save, heading, exact)
 
 
@@ -200,7 +207,7 @@ def merge(runs: Sequence[Path], outputs: Sequence[Path], report: Path | None) ->
     from cutlass_fuse.cli import files, output
     from cutlass_fuse.cli.records import load_run, merge_runs
 
-    save = files.run_writer(outputs, report, runs)
+    save = files.RunWriter(outputs, report, runs)
     run = merge_runs([load_run(path, complete=True) for path in runs])
     save(run)
     click.echo(output.summary(run))
@@ -336,7 +343,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         message, status = printable(f"{error.filename or 'error'}: {error.strerror or error}"), 2
     except (CompileError, cf.DriverError) as error:
+        from cutlass_fuse.runtime.device import DeviceFault
+
         message, status = str(error), 1
+        if arguments is None and isinstance(error, DeviceFault):
+            # CUDA's and torch's own clean-up would wait for a kernel that hangs.
+            atexit.register(os._exit, status)
     progress.clear()
     click.echo(f"cutfuse: {message}", err=True)
     return status

@@ -18,8 +18,7 @@ from cutlass_fuse.gemm.legality import check
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.gemm.template import GemmTemplate, template_for
 from cutlass_fuse.planner import GemmKernel, Kernel, Plan
-from cutlass_fuse.runtime import DriverError
-from cutlass_fuse.runtime.device import Device
+from cutlass_fuse.runtime.device import Device, DeviceFault, DriverError
 from cutlass_fuse.runtime.emulation import EmulatedDevice
 from cutlass_fuse.runtime.problem import Problem
 from cutlass_fuse.tuning import store
@@ -27,13 +26,21 @@ from cutlass_fuse.tuning.data import products
 from cutlass_fuse.tuning.race import Contestant, race
 from cutlass_fuse.tuning.scratch import Scratch
 from cutlass_fuse.tuning.statistics import summarise
-from cutlass_fuse.tuning.trials import Progress, Search, Trial, compile_trials, in_parallel
-from cutlass_fuse.tuning.tuner import Tuner, Tuning, no_winner
+from cutlass_fuse.tuning.trials import (
+    Progress,
+    Search,
+    Sibling,
+    Trial,
+    blaming,
+    compile_trials,
+    in_parallel,
+)
+from cutlass_fuse.tuning.tuner import Tuner, Tuning, no_winner, shortlist
 
 if TYPE_CHECKING:
     from cutlass_fuse.runtime.driver import CudaDevice
 
-_EMULATED_SMS = 4  # so few that a small problem takes several waves
+_FEW_SMS = 4  # so few that a small problem takes several waves
 _ESTIMATE_MARGIN = 0.02  # what an estimate must promise, to displace the untuned choice
 _COPY_BYTES_PER_L2_BYTE = 8
 _COPY_SECONDS = 0.2
@@ -76,8 +83,9 @@ def _work(problem: Problem, target: Target) -> tuple[int, float]:
 
 @dataclass(frozen=True)
 class Profiler:
-    """`top` limits each GEMM's candidates, and `configs` replaces them. `budget` is the seconds of
-    timing for one workload: half for the candidates, and half for the winner and the rivals."""
+    """`top` limits each GEMM's candidates, `configs` replaces them, and the `excluded` never run.
+    `budget` is the seconds of timing for one workload: half for the candidates, and half for the
+    winner and the rivals."""
 
     target: Target
     device: "CudaDevice | None"
@@ -87,6 +95,7 @@ class Profiler:
     checks: bool = True
     budget: float = 4.0
     rivals: Sequence[str] = ()
+    excluded: Sequence[TileConfig] = ()
 
     def start(self) -> Run:
         """A run with no results yet."""
@@ -102,7 +111,7 @@ class Profiler:
         return Search(workload.problem(), self.target, self.device.name if self.device else "")
 
     def _configs(self, search: Search, kernel: GemmKernel) -> Sequence[TileConfig]:
-        return self._pinned(search) or kernel.candidates()[: self.top]
+        return shortlist(kernel, self.top, self._pinned(search), self.excluded)
 
     def _pinned(self, search: Search) -> Sequence[TileConfig]:
         pinned = search.problem.options.config
@@ -145,7 +154,7 @@ class Profiler:
             with ExitStack() as stack:
                 self._fill_in(result, workload, stack)
         except (CompileError, DriverError, FusionError) as error:
-            result.error = str(error)
+            result.error, result.lost_gpu = str(error), isinstance(error, DeviceFault)
         return result
 
     def _fill_in(self, result: Result, workload: Workload, stack: ExitStack) -> None:
@@ -156,13 +165,22 @@ class Profiler:
         result.workspace_bytes = untuned.workspace_bytes
         result.kernels = [_figures(kernel) for kernel in untuned.kernels]
 
-        vet = self._small_check(result, workload, len(untuned.gemms), stack)
-        if self.device is None:
-            tuner, tuning = None, self._rank(search, vet)
-        else:
+        small = self._small_check(result, workload, len(untuned.gemms), stack)
+        tuner = None
+        if self.device is not None:
             tuner = Tuner(stack, search.problem, self.device, progress=self.progress)
-            tuning = tuner.run(self.budget / 2, self.top, self._pinned(search), vet)
-        result.candidates = [_candidate(trial) for trial in tuning.trials]
+            result.check = f"{tuner.check}; {result.check}"
+        tuning = self._rank(search, small) if tuner is None else tuner.tuning
+        try:
+            if tuner is not None:
+                tuner.run(self.budget / 2, self.top, self._pinned(search), self.excluded, small)
+        except DeviceFault:
+            for trial in tuning.trials:
+                if trial.status == "ok" and trial.timing is None:
+                    trial.status = "not tried"
+            raise
+        finally:
+            result.candidates = [_candidate(trial) for trial in tuning.trials]
         result.error = no_winner(tuning.trials)
         if result.error is None:
             result.configs = [str(config) for config in tuning.configs]
@@ -172,36 +190,23 @@ class Profiler:
 
     def _small_check(
         self, result: Result, workload: Workload, gemms: int, stack: ExitStack
-    ) -> Callable[[Sequence[Trial]], None]:
-        """What holds trials to the NumPy evaluator at a small size, on the GPU or the emulator."""
-        result.check = "not checked against NumPy"
+    ) -> Sibling | None:
+        """The workload at a small size and on few SMs, of the GPU or the emulator."""
         small = shrink(workload, self.target, gemms) if self.checks else None
         if small is None:
-            result.check += ": no small size traces" if self.checks else ""
-            return lambda trials: None
+            result.check = "not checked against NumPy"
+            result.check += " at a small size, since none traces" if self.checks else ""
+            return None
         problem, arguments = small
-        device: Device = self.device or EmulatedDevice(
-            self.target.arch, "late", 0, _EMULATED_SMS, False
-        )
-        search = Search(problem, device.target)
-        plan = search.plan()
-        scratch = Scratch(stack, problem, plan.outputs, device)
-        scratch.expect_evaluator()
+        device: Device = self.device or EmulatedDevice(self.target.arch, "late", 0, _FEW_SMS, False)
         where = "in the emulator" if device.emulated else "on the GPU"
         result.check = f"checked against NumPy {where} at {' '.join(map(describe, arguments))}"
+        target = self.target.with_sms(_FEW_SMS)
+        return Sibling(
+            Scratch(stack, problem, Search(problem, target).plan().outputs, device), target
+        )
 
-        def vet(trials: Sequence[Trial]) -> None:
-            usable = [trial for trial in trials if trial.status == "ok"]
-            for done, trial in enumerate(usable):
-                self.progress("checking", done, len(usable))
-                kernel = plan.gemms[trial.gemm]
-                with trial.attempt():
-                    pins = {search.key(kernel.fingerprint, kernel.product): trial.config}
-                    trial.check(scratch, search.plan(pins))
-
-        return vet
-
-    def _rank(self, search: Search, vet: Callable[[Sequence[Trial]], None]) -> Tuning:
+    def _rank(self, search: Search, small: Sibling | None) -> Tuning:
         """Chooses by the cost model. An estimate is never stored as a winner."""
         tuning = Tuning(search.plan())
         pins: dict[store.Key, TileConfig] = {}
@@ -209,7 +214,8 @@ class Profiler:
             configs = self._configs(search, kernel)
             trials = [search.trial(number, key, config, pins) for config in configs]
             compile_trials(trials)
-            vet(trials)
+            if small is not None:
+                small.vet(trials, self.progress)
             tuning.trials += trials
             if usable := [trial for trial in trials if trial.status == "ok"]:
                 bar = min(map(_estimate, usable)) * (1 + _ESTIMATE_MARGIN)
@@ -222,7 +228,8 @@ class Profiler:
         ours = tuner.contestant(tuner.scratch.load(tuner.tuning.plan))
         entered = list(self._rivals(result, workload, tuner, stack))
         self.progress("timing", 0, 1)
-        race(tuner.device, tuner.stream, [ours, *(each for _, each in entered)], self.budget / 2)
+        with blaming(", ".join([*result.configs, *(rival.name for rival, _ in entered)])):
+            race(tuner.device, tuner.stream, [ours, *(c for _, c in entered)], self.budget / 2)
         result.timing = summarise(ours.samples)
         for rival, contestant in entered:
             rival.timing = summarise(contestant.samples)
@@ -235,7 +242,8 @@ class Profiler:
             rival = Rival(rivals.NAMES[option])
             result.rivals.append(rival)
             try:
-                yield rival, rivals.contestant(option, workload, tuner, stack)
+                with blaming(rival.name):
+                    yield rival, rivals.contestant(option, workload, tuner, stack)
             except rivals.Unavailable as reason:
                 rival.detail = str(reason)
 

@@ -73,6 +73,7 @@ class Result:
     rivals: list[Rival] = field(default_factory=list)
     check: str = ""
     error: str | None = None
+    lost_gpu: bool = False  # to a fault or a hang, which `error` describes
 
     @property
     def microseconds(self) -> float:
@@ -183,7 +184,7 @@ def _check_complete(run: Run, path: Path) -> None:
     required = {"kernels", "configs"} | (set() if run.gpu is None else {"timing"})
 
     def check(subject: str, name: str, value: object) -> None:
-        if isinstance(value, int | float):
+        if isinstance(value, int | float) and not isinstance(value, bool):
             is_usable = _is_plausible(value) or (value == 0 and name in _MAY_BE_ZERO)
         else:
             is_usable = bool(value) or name not in required

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import metadata
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -11,6 +11,7 @@ from typing import Any
 from cutlass_fuse.cli.operands import Argument
 from cutlass_fuse.cli.records import CUBLAS
 from cutlass_fuse.cli.workloads import Workload
+from cutlass_fuse.runtime.device import DeviceFault, DriverError
 from cutlass_fuse.specs import TensorSpec
 from cutlass_fuse.tuning.race import Contestant
 from cutlass_fuse.tuning.tuner import Tuner
@@ -25,6 +26,13 @@ class Unavailable(Exception):
 def versions(options: Sequence[str]) -> dict[str, str]:
     names = ("torch", "quack-kernels") if options else ()
     return {name: each.version for name in names for each in metadata.distributions(name=name)}
+
+
+def _torch_cuda(tuner: Tuner) -> tuple[Any, str]:
+    """`torch.cuda`, and its name for the tuner's GPU."""
+    import torch
+
+    return torch.cuda, f"cuda:{tuner.device.ordinal}"
 
 
 def _bytes(address: int, nbytes: int, device: str) -> Any:
@@ -54,14 +62,23 @@ def _argument_sets(workload: Workload, tuner: Tuner, device: str) -> list[list[A
     return [[make(each, turn) for each in workload.arguments] for turn in range(scratch.sets)]
 
 
-def _capture(call: Callable[[int], object], tuner: Tuner, stream: Any) -> Any:
-    import torch
+def _capture(call: Callable[[int], object], tuner: Tuner, cuda: Any, stream: Any) -> Any:
+    def attempt() -> None:
+        with suppress(RuntimeError):  # torch draws random numbers in its own captures only.
+            call(0)
 
     for turn in range(2):  # Compiling, autotuning and cuBLAS's set-up cannot be captured.
         call(turn)
-    stream.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    tuner.device.synchronize(stream.cuda_stream)
+    # A capture of torch's that fails leaves its allocator and its generator unusable. One of ours
+    # shows, with no such harm, whether this can be captured.
+    try:
+        with tuner.device.capture(stream.cuda_stream, attempt):
+            pass
+    except DriverError as error:
+        raise Unavailable("it cannot be captured in a CUDA graph") from error
+    graph = cuda.CUDAGraph()
+    with cuda.graph(graph, stream=stream):
         # Results that stay alive for a turn through the buffers rotate past L2, as ours do.
         deque(map(call, range(tuner.calls)), maxlen=tuner.scratch.sets - 1)
     return graph
@@ -75,15 +92,14 @@ def contestant(option: str, workload: Workload, tuner: Tuner, stack: ExitStack) 
 
     from cutlass_fuse.cli import rival_forms
 
-    if not torch.cuda.is_available():
+    cuda, device = _torch_cuda(tuner)
+    if not cuda.is_available():
         raise Unavailable("this torch has no CUDA")
-    device = f"cuda:{tuner.device.ordinal}"
-    torch.cuda.set_device(device)
+    cuda.set_device(device)
     # torch ties memory to the stream that allocated it, so the tuner's brief one only replays.
-    streams: Any = torch.cuda
-    stream, side = streams.ExternalStream(tuner.stream, device), streams.Stream(device)
+    stream, side = cuda.ExternalStream(tuner.stream, device), cuda.Stream(device)
     try:
-        with torch.cuda.stream(side), torch.no_grad():
+        with cuda.stream(side), torch.no_grad():
             if option == "cublas":
                 calls = [
                     rival_forms.bare_products(tuner.scratch.problem, device)
@@ -91,21 +107,23 @@ def contestant(option: str, workload: Workload, tuner: Tuner, stack: ExitStack) 
                 ]
             else:
                 calls = rival_forms.calls(option, workload, _argument_sets(workload, tuner, device))
-            graph = _capture(lambda turn: calls[turn % len(calls)](), tuner, side)
+            graph = _capture(lambda turn: calls[turn % len(calls)](), tuner, cuda, side)
     except Exception as error:  # Whatever another library raises only takes it out of the race.
+        tuner.device.synchronize(side.cuda_stream)  # It may have been a fault.
         reason = str(error).strip().partition("\n")[0][:200]
         raise Unavailable(reason or type(error).__name__) from error
 
     def replay() -> None:
-        with torch.cuda.stream(stream):
+        with cuda.stream(stream):
             graph.replay()
 
     def release() -> None:
         """A graph does not keep the tensors that it reads alive, so this holds them until now."""
-        stream.synchronize()
-        graph.reset()
-        calls.clear()
-        torch.cuda.empty_cache()
+        with suppress(DeviceFault):
+            tuner.device.synchronize(tuner.stream)
+            graph.reset()
+            calls.clear()
+            cuda.empty_cache()
 
     stack.callback(release)
     return Contestant(replay, tuner.calls)

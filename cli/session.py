@@ -1,16 +1,18 @@
 """`cutfuse profile`, from its options to its exit status."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from cutlass_fuse.cli import output, progress
+from cutlass_fuse.cli.files import RunWriter
 from cutlass_fuse.cli.profiler import Profiler
 from cutlass_fuse.cli.ranks import Rank
-from cutlass_fuse.cli.records import Run
+from cutlass_fuse.cli.text import printable
 from cutlass_fuse.cli.workloads import Workload
 from cutlass_fuse.gemm.target import Target, target_for
+from cutlass_fuse.runtime.device import DeviceFault
 from cutlass_fuse.runtime.placement import DEFAULT_ARCH
 from cutlass_fuse.tuning import store
 
@@ -41,11 +43,11 @@ def profile_all(
     profiler: Profiler,
     workloads: Sequence[Workload],
     rank: Rank,
-    save: Callable[[Run], None],
+    save: RunWriter,
     heading: str,
     exact: bool,
 ) -> int:
-    """Prints each result as it comes. Whatever is finished is saved, even after Ctrl-C."""
+    """Prints and saves each result as it comes. A fault or a hang of the GPU ends the run."""
     share = rank.share(workloads)
     profiler.prepare(share)
     run = profiler.start()
@@ -59,8 +61,13 @@ def profile_all(
             progress.clear()
             if result.failed or not exact:
                 click.echo(output.details(run, result))
+            if result.lost_gpu:
+                break
+            if rank.number == 0:
+                save.checkpoint(run)
     except KeyboardInterrupt:
         run.interrupted = True
+    run.interrupted |= len(run.results) < len(share)
     progress.clear()
     # An interrupted rank waits for the others: torchrun passes Ctrl-C on to them all.
     merged = rank.gather(run, [workload.name for workload in workloads])
@@ -76,7 +83,11 @@ def profile_all(
         click.echo(f"A plain copy moves {merged.copy_bandwidth / 1e9:.0f} GB/s.")
     if merged.gpu and not profiler.configs:
         click.echo(f"Later calls use these winners, from {store.directory()}.")
+    finished = f"{sum(not each.lost_gpu for each in merged.results)} of {len(workloads)} finished"
+    for result in merged.results:
+        if result.lost_gpu:
+            raise DeviceFault(f"in {printable(result.name)}, {result.error}; {finished}")
     if merged.interrupted:
-        click.echo(f"Interrupted: {len(merged.results)} of {len(workloads)} finished.", err=True)
+        click.echo(f"Interrupted: {finished}.", err=True)
         return INTERRUPTED
     return int(any(result.failed for result in merged.results))

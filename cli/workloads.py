@@ -30,7 +30,8 @@ from cutlass_fuse.specs import TensorSpec
 
 MAX_WORKLOADS = 10_000
 SUITE_FOLDER = Path(profiles.__file__).with_name("suites")
-SUITES = ("thin", "encoder", "llm", "decode", "plain")
+# If a run is cut short, the first say most: how the mainloop does beside cuBLAS and a copy.
+SUITES = ("plain", "decode", "thin", "encoder", "llm")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The GPU that a plan is made for."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass_fuse.errors import FusionError
 
@@ -28,6 +28,17 @@ class Target:
     @property
     def is_hopper(self) -> bool:
         return self.arch == "sm_90a"
+
+    def with_sms(self, count: int) -> "Target":
+        """So many of its SMs. With few, even a small problem gives each several tiles."""
+        share = count / self.sm_count
+        return replace(
+            self,
+            sm_count=count,
+            flops=self.flops * share,
+            bandwidth=self.bandwidth * share,
+            max_clusters=((2, count // 2), (4, count // 4)),
+        )
 
     def resident_clusters(self, size: int) -> int:
         """How many clusters of `size` CTAs run at once, at one CTA to an SM."""

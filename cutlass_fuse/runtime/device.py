@@ -1,6 +1,7 @@
 """What the runtime needs of a device. A GPU and the emulator both provide it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +21,10 @@ _SWIZZLE_BY_WIDTH = {0: 0, 32: 1, 64: 2, 128: 3}  # values of CUtensorMapSwizzle
 
 class DriverError(Exception):
     """The CUDA driver refused a call. Carries the driver's own message."""
+
+
+class DeviceFault(DriverError):
+    """A kernel faulted or hangs. The GPU is of no more use to this process."""
 
 
 class Device(Protocol):
@@ -61,6 +66,17 @@ class Device(Protocol):
     def read(self, address: int, nbytes: int, stream: int = 0) -> NDArray[np.uint8]: ...
 
     def synchronize(self, stream: int = 0) -> None: ...
+
+
+@contextmanager
+def current(device: Device) -> Iterator[None]:
+    """`enter` and `leave`, where a microsecond does not matter."""
+    switched = device.enter()
+    try:
+        yield
+    finally:
+        if switched:
+            device.leave()
 
 
 def map_encoding(tensor_map: TensorMap) -> tuple[int, int]:

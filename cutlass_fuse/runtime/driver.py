@@ -6,8 +6,9 @@ and the tensor map calls, whose destination `cuda.bindings` does not always alig
 
 import ctypes
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import c_int, c_size_t, c_ubyte, c_uint32, c_uint64, c_void_p
 from dataclasses import replace
 from functools import cache
@@ -21,19 +22,28 @@ from cutlass_fuse.compiler import Binary
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.target import Target, target_for
 from cutlass_fuse.launch import Launch, TensorMap
-from cutlass_fuse.runtime.device import DriverError, address_of, map_encoding
+from cutlass_fuse.runtime.device import DeviceFault, DriverError, address_of, current, map_encoding
 from cutlass_fuse.runtime.upload import SMALL, upload_binary
 
 OLDEST_DRIVER = 13000  # cubins load on any driver of the toolkit's major version
 _CLUSTER_SIZES = (2, 4)
 
+HANG_SECONDS = 20.0  # after which the tuner's own work is taken never to end
+
 _Attribute = cuda.CUdevice_attribute
+# After one of these, every call in the context fails alike.
+_STICKY = (
+    "ASSERT", "CONTAINED", "ECC_UNCORRECTABLE", "HARDWARE_STACK_ERROR", "ILLEGAL_ADDRESS",
+    "ILLEGAL_INSTRUCTION", "INVALID_ADDRESS_SPACE", "INVALID_PC", "LAUNCH_FAILED", "LAUNCH_TIMEOUT",
+    "MISALIGNED_ADDRESS", "TENSOR_MEMORY_LEAK",
+)  # fmt: skip
 
 
 def _error(name: str, status: int) -> DriverError:
     result = cuda.CUresult(status)
     _, description = cuda.cuGetErrorString(result)
-    return DriverError(f"{name} failed with {result.name}: {(description or b'').decode()}")
+    kind = DeviceFault if result.name.removeprefix("CUDA_ERROR_") in _STICKY else DriverError
+    return kind(f"{name} failed with {result.name}: {(description or b'').decode()}")
 
 
 def _call(function: Any, *arguments: object) -> Any:
@@ -42,6 +52,13 @@ def _call(function: Any, *arguments: object) -> Any:
     if status:
         raise _error(function.__name__, status)
     return results[0] if results else None
+
+
+def _is_finished(query: Any, handle: int) -> bool:
+    (status,) = query(handle)
+    if status and status != cuda.CUresult.CUDA_ERROR_NOT_READY:
+        raise _error(query.__name__, status)
+    return not status
 
 
 def _entry_point(name: str, *argument_types: Any, blocks: bool = False) -> Any:
@@ -90,6 +107,7 @@ class CudaDevice:
     """One GPU, through its primary context, which torch, CuPy and JAX share. See `Device`."""
 
     emulated = False
+    _hang: str | None = None
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -141,10 +159,10 @@ class CudaDevice:
         )
 
     def enter(self) -> bool:
-        current = self._current
-        if status := self._get_context(current.address):
+        context = self._current
+        if status := self._get_context(context.address):
             raise _error("cuCtxGetCurrent", status)
-        if current.handle.value == self._context:
+        if context.handle.value == self._context:
             return False
         _call(cuda.cuCtxPushCurrent, self._context)
         return True
@@ -154,12 +172,30 @@ class CudaDevice:
 
     def _in(self, function: Any, *arguments: object) -> Any:
         """Call the driver in this device's context."""
-        switched = self.enter()
-        try:
+        with self._entered():
             return _call(function, *arguments)
-        finally:
-            if switched:
-                self.leave()
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        if self._hang:  # Many calls would wait for the kernel that hangs.
+            raise DeviceFault(self._hang)
+        with current(self):
+            yield
+
+    def _poll(self, query: Any, handle: int, patience: float | None = None) -> None:
+        """Waits for a stream or an event. The driver's own waits ignore Ctrl-C, and never end."""
+        start, patience = time.monotonic(), patience or HANG_SECONDS
+        with self._entered():
+            while not _is_finished(query, handle):
+                waited = time.monotonic() - start
+                if waited > patience:
+                    self._hang = f"a kernel has not finished in {patience:g} s"
+                    raise DeviceFault(self._hang)
+                time.sleep(min(waited / 32, 0.01))
+
+    def _destroy(self, function: Any, handle: object) -> None:
+        with suppress(DeviceFault):  # This would hide the first report of it.
+            self._in(function, handle)
 
     def _function(self, binary: Binary, shared_bytes: int) -> Any:
         """The loaded kernel, allowed at least that much dynamic shared memory."""
@@ -239,17 +275,20 @@ class CudaDevice:
 
     def write(self, address: int, data: NDArray[Any], stream: int = 0) -> None:
         data = np.ascontiguousarray(data)
+        self.synchronize(stream)  # A copy from or to pageable memory would wait in the driver.
         self._in(cuda.cuMemcpyHtoDAsync, address, address_of(data), data.nbytes, stream)
         self.synchronize(stream)
 
     def read(self, address: int, nbytes: int, stream: int = 0) -> NDArray[np.uint8]:
         data = np.empty(nbytes, np.uint8)
+        self.synchronize(stream)
         self._in(cuda.cuMemcpyDtoHAsync, address_of(data), address, nbytes, stream)
         self.synchronize(stream)
         return data
 
-    def synchronize(self, stream: int = 0) -> None:
-        self._in(cuda.cuStreamSynchronize, stream)
+    def synchronize(self, stream: int = 0, patience: float | None = None) -> None:
+        """After `patience` seconds, by default `HANG_SECONDS`, raises `DeviceFault`."""
+        self._poll(cuda.cuStreamQuery, stream, patience)
 
     @contextmanager
     def stream(self) -> Iterator[int]:
@@ -259,7 +298,7 @@ class CudaDevice:
         try:
             yield stream
         finally:
-            self._in(cuda.cuStreamDestroy, stream)
+            self._destroy(cuda.cuStreamDestroy, stream)
 
     @contextmanager
     def event(self) -> Iterator[int]:
@@ -267,7 +306,7 @@ class CudaDevice:
         try:
             yield event
         finally:
-            self._in(cuda.cuEventDestroy, event)
+            self._destroy(cuda.cuEventDestroy, event)
 
     def record(self, event: int, stream: int) -> None:
         self._in(cuda.cuEventRecord, event, stream)
@@ -282,7 +321,7 @@ class CudaDevice:
 
     def elapsed(self, start: int, end: int) -> float:
         """Seconds from one recorded event to another, for which it waits."""
-        self.wait(end)
+        self._poll(cuda.cuEventQuery, end)
         return float(self._in(cuda.cuEventElapsedTime, start, end)) / 1000
 
     @contextmanager
@@ -301,7 +340,7 @@ class CudaDevice:
         try:
             yield graph
         finally:
-            self._in(cuda.cuGraphExecDestroy, graph)
+            self._destroy(cuda.cuGraphExecDestroy, graph)
 
     def replay(self, graph: int, stream: int) -> None:
         self._in(cuda.cuGraphLaunch, graph, stream)

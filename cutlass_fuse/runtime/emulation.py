@@ -6,7 +6,6 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -48,14 +47,7 @@ class EmulatedDevice:
 
         self.target = target = target_for(arch)
         if sm_count is not None:
-            share = sm_count / target.sm_count
-            self.target = replace(
-                target,
-                sm_count=sm_count,
-                flops=target.flops * share,
-                bandwidth=target.bandwidth * share,
-                max_clusters=((2, sm_count // 2), (4, sm_count // 4)),
-            )
+            self.target = target.with_sms(sm_count)
         try:
             self.machine = emulator.Device(
                 target.arch,

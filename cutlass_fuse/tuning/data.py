@@ -1,7 +1,5 @@
-"""Random inputs for a problem, and whether two sets of results agree."""
+"""Random inputs for a problem."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +7,13 @@ from numpy.typing import NDArray
 
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.ir.nodes import GatherOp, LoopOp, MatmulOp, Val, exprs_for
+from cutlass_fuse.ir.sampling import Grid, Positions, positions_of
 from cutlass_fuse.runtime.problem import Problem
 from cutlass_fuse.specs import TensorSpec
 
 Array = NDArray[Any]
 
 PATTERN_ELEMENTS = 1_048_573  # a prime, so that repeats of it never line up with rows or tiles
-_CHUNK_ELEMENTS = 2**22
-# Two steps of each type. Finer types get one step of bf16, which may have been an intermediate.
-_TOLERANCES = {DType.e5m2: 2**-1, DType.e4m3: 2**-2, DType.bf16: 2**-6}
-_MOST_FLIPS = 64
 
 
 def span(spec: TensorSpec) -> int:
@@ -28,9 +23,20 @@ def span(spec: TensorSpec) -> int:
     return 1 + sum((n - 1) * stride for n, stride in zip(spec.shape, spec.strides, strict=True))
 
 
-def as_array(data: NDArray[np.uint8], spec: TensorSpec) -> Array:
-    strides = [stride * spec.dtype.itemsize for stride in spec.strides]
-    return np.ndarray(spec.shape, spec.dtype.numpy, data, strides=strides)
+def offsets_of(spec: TensorSpec, grid: Grid, period: int | None = None) -> Positions:
+    """How far each element of the grid lies from the tensor's first. With a `period`, the result
+    may still be up to one period too large for each axis."""
+    steps = map(np.multiply, positions_of(grid, spec.shape), spec.strides)
+    return np.asarray(sum(np.ix_(*(step % period if period else step for step in steps))), np.int64)
+
+
+def elements_of(pattern: Array, spec: TensorSpec, grid: Grid) -> Array:
+    """Those on `grid`, of a tensor whose memory repeats `pattern`."""
+    if any(along is not None for along in grid):
+        return np.take(pattern, offsets_of(spec, grid, pattern.size), mode="wrap")
+    strides = [stride * pattern.itemsize for stride in spec.strides]
+    memory = np.resize(pattern, span(spec)).view(np.uint8)
+    return np.ndarray(spec.shape, pattern.dtype, memory, strides=strides)
 
 
 def products(problem: Problem) -> list[MatmulOp]:
@@ -78,33 +84,3 @@ def random_patterns(problem: Problem) -> dict[int, Array]:
             pattern = generator.standard_normal(count, np.float32) * scale
         patterns[slot] = pattern.astype(spec.dtype.numpy)
     return patterns
-
-
-def _mismatches(actual: Array, expected: Array, dtype: DType) -> int:
-    if dtype.kind != "float":
-        return int(np.count_nonzero(actual != expected))
-    bits = f"u{dtype.itemsize}"
-    differing = actual.view(bits) != expected.view(bits)
-    if not differing.any():
-        return 0
-    with np.errstate(all="ignore"):
-        sizes = np.abs(expected.astype(np.float32))
-        typical = np.nan_to_num(sizes, posinf=0).mean(dtype=np.float64)
-        tolerance = _TOLERANCES.get(dtype, 2**-7)
-        got, wanted = (array[differing].astype(np.float64) for array in (actual, expected))
-        close = np.isclose(got, wanted, tolerance, tolerance * typical, equal_nan=True)
-    return int(np.count_nonzero(~close))
-
-
-def disagreement(
-    actual: Sequence[Array], expected: Sequence[Array], specs: Sequence[TensorSpec]
-) -> str | None:
-    """How results differ by more than rounding, if they do."""
-    for number, (got, wanted, spec) in enumerate(zip(actual, expected, specs, strict=True)):
-        got, wanted, size = got.reshape(-1), wanted.reshape(-1), math.prod(spec.shape)
-        chunks = (slice(at, at + _CHUNK_ELEMENTS) for at in range(0, size, _CHUNK_ELEMENTS))
-        count = sum(_mismatches(got[chunk], wanted[chunk], spec.dtype) for chunk in chunks)
-        # Summing in another order rightly flips the odd comparison or argmin.
-        if count > min(size // 200, _MOST_FLIPS):
-            return f"{count} of the {size} elements of output {number} are wrong"
-    return None

@@ -2,33 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
-from itertools import islice
+from contextlib import ExitStack, suppress
 from typing import Any
 
-import numpy as np
-
-from cutlass_fuse.ir.evaluator import evaluate
+from cutlass_fuse.ir.sampling import Grid
 from cutlass_fuse.planner import Plan
-from cutlass_fuse.runtime.device import ALLOCATION_ALIGNMENT, Device
+from cutlass_fuse.runtime.device import ALLOCATION_ALIGNMENT, Device, DeviceFault
 from cutlass_fuse.runtime.executable import Executable
 from cutlass_fuse.runtime.problem import Problem
 from cutlass_fuse.specs import MAX_ALIGNMENT, TensorSpec
-from cutlass_fuse.tuning.data import (
-    Array,
-    as_array,
-    disagreement,
-    has_loop,
-    random_patterns,
-    span,
-)
+from cutlass_fuse.tuning.data import elements_of, has_loop, random_patterns, span
 
 _L2_MULTIPLE = 3  # L2 does not evict in strict order of use, so once its size is not enough
 _MOST_SETS = 256
-_POISONS = (0xFF, 0x7E)  # NaN and something huge in every float type; no int is both
 
 
-def _nbytes(spec: TensorSpec) -> int:
+def span_bytes(spec: TensorSpec) -> int:
     return span(spec) * spec.dtype.itemsize
 
 
@@ -53,38 +42,44 @@ class Scratch:
         self.problem, self.outputs, self.device, self.stream = problem, outputs, device, stream
         self._stack = stack
         self._workspace, self._workspace_bytes = 0, 0
-        self._expected: list[Array] | None = None
         self._offsets, self._set_bytes = [], 0
         for spec in (*problem.inputs, *outputs):
             # As misaligned as the real tensor, which the plan was made for.
             shift = 0 if spec is None else spec.alignment % MAX_ALIGNMENT
             self._offsets.append(self._set_bytes + shift)
-            blocks = 1 + (shift + (0 if spec is None else _nbytes(spec))) // ALLOCATION_ALIGNMENT
+            blocks = 1 + (shift + (0 if spec is None else span_bytes(spec))) // ALLOCATION_ALIGNMENT
             self._set_bytes += blocks * ALLOCATION_ALIGNMENT
         wanted = math.ceil(_L2_MULTIPLE * device.target.l2_bytes / self._set_bytes)
         self.sets = max(1, min(wanted, _MOST_SETS)) if rotate else 1
         self._base = self.allocate(self.sets * self._set_bytes)
 
         copies_all = has_loop(problem)
-        for slot, pattern in random_patterns(problem).items():
+        self._patterns = random_patterns(problem)
+        for slot, pattern in self._patterns.items():
             spec, source = problem.inputs[slot], addresses[slot] if addresses else None
             assert spec is not None
             destination = self._base + self._offsets[slot]
             if not pattern.size:
                 continue
             if source is not None and (copies_all or spec.dtype.kind != "float"):
-                device.copy(destination, source, _nbytes(spec), stream)
+                device.copy(destination, source, span_bytes(spec), stream)
+                copied = device.read(destination, span_bytes(spec), stream)
+                self._patterns[slot] = copied.view(pattern.dtype)
             else:
                 device.write(destination, pattern, stream)
-                self._repeat(destination, pattern.nbytes, _nbytes(spec))
+                self._repeat(destination, pattern.nbytes, span_bytes(spec))
         self._repeat(self._base, self._set_bytes, self.sets * self._set_bytes)
         device.synchronize(stream)
 
     def allocate(self, nbytes: int) -> int:
         address = self.device.allocate(nbytes)
-        self._stack.callback(self.device.free, address)
-        self._stack.callback(self.device.synchronize, self.stream)
+        self._stack.callback(self._free, address)
         return address
+
+    def _free(self, address: int) -> None:
+        with suppress(DeviceFault):  # Its cause has been raised, and freeing would wait for ever.
+            self.device.synchronize(self.stream)
+            self.device.free(address)
 
     def _repeat(self, address: int, filled: int, nbytes: int) -> None:
         while filled < nbytes:
@@ -105,42 +100,23 @@ class Scratch:
             self._workspace_bytes = plan.workspace_bytes
         return Executable(plan, self.device)
 
-    def _read(self, slot: int, spec: TensorSpec) -> Array:
-        nbytes, address = _nbytes(spec), self._base + self._offsets[slot]
-        data = self.device.read(address, nbytes, self.stream) if nbytes else np.empty(0, np.uint8)
-        return as_array(data, spec)
+    def input(self, slot: int, grid: Grid) -> Any:
+        """The input's elements on `grid`, or its number. This reads nothing from the device."""
+        spec = self.problem.inputs[slot]
+        if spec is None:
+            return self.problem.numbers[slot]
+        return elements_of(self._patterns[slot], spec, grid)
 
-    def expect_evaluator(self) -> None:
-        """Holds plans to the NumPy evaluator. Otherwise the first that passes sets the standard."""
-        inputs = (
-            self.problem.numbers[slot] if spec is None else self._read(slot, spec)
-            for slot, spec in enumerate(self.problem.inputs)
-        )
-        self._expected = [
-            result
-            for fusion in self.problem.fusions
-            for result in evaluate(fusion, list(islice(inputs, len(fusion.inputs))))
+    def output_address(self, number: int) -> int:
+        return self._base + self._offsets[len(self.problem.inputs) + number]
+
+    def run_poisoned(self, executable: Executable, poison: int) -> None:
+        """Runs on the first set, after filling its outputs and the workspace with that byte."""
+        regions = [
+            (self.output_address(n), span_bytes(spec)) for n, spec in enumerate(self.outputs)
         ]
-
-    def run_poisoned(self, executable: Executable, poison: int = _POISONS[0]) -> list[Array]:
-        """The results, after filling the outputs and the workspace with that byte."""
-        slots = list(enumerate(self.outputs, start=len(self.problem.inputs)))
-        regions = [(self._base + self._offsets[slot], _nbytes(spec)) for slot, spec in slots]
         for address, nbytes in (*regions, (self._workspace, self._workspace_bytes)):
             if nbytes:
                 self.device.fill(address, poison, nbytes, self.stream)
         executable.run(self.values(), self.stream)
-        return [self._read(slot, spec) for slot, spec in slots]
-
-    def fault(self, executable: Executable) -> str | None:
-        """What is wrong with a plan's results. A NaN may be right, so it runs over two poisons:
-        whatever then differs was not written, or does not repeat."""
-        first, second = (self.run_poisoned(executable, poison) for poison in _POISONS)
-        for number, (one, other) in enumerate(zip(first, second, strict=True)):
-            bits = f"u{one.itemsize}"
-            if count := np.count_nonzero(one.view(bits) != other.view(bits)):
-                return f"{count} elements of output {number} are unwritten or do not repeat"
-        if self._expected is None:
-            self._expected = first
-            return None
-        return disagreement(first, self._expected, self.outputs)
+        self.device.synchronize(self.stream)  # If it hangs, loading the next kernel would too.

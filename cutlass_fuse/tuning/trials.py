@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from cutlass_fuse.errors import CompileError, FusionError
@@ -12,14 +13,15 @@ from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.problem import Product
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.planner import GemmKernel, Plan
-from cutlass_fuse.runtime import DriverError
+from cutlass_fuse.runtime.device import DeviceFault, DriverError
 from cutlass_fuse.runtime.executable import Executable
 from cutlass_fuse.runtime.problem import Problem
 from cutlass_fuse.tuning import store
+from cutlass_fuse.tuning.checker import Checker
 from cutlass_fuse.tuning.scratch import Scratch
 from cutlass_fuse.tuning.statistics import Timing
 
-Status = Literal["ok", "spills", "failed", "wrong", "not tried"]
+Status = Literal["ok", "spills", "failed", "wrong", "faults", "not tried"]
 Pins = Mapping[store.Key, TileConfig]
 # Told what is being done, how many steps of it are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
@@ -27,6 +29,15 @@ Progress = Callable[[str, int, int], None]
 
 def quietly(doing: str, done: int, total: int) -> None:
     pass
+
+
+@contextmanager
+def blaming(suspects: object) -> Iterator[None]:
+    """Names what was running, if the GPU is lost."""
+    try:
+        yield
+    except DeviceFault as fault:
+        raise DeviceFault(f"the GPU was lost while running {suspects}: {fault}") from fault
 
 
 @dataclass(eq=False)
@@ -47,23 +58,27 @@ class Trial:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """One candidate's failure is noted, and ends nothing else."""
+        """One candidate's failure is noted, and ends nothing else, unless the GPU is lost."""
         from cutlass_fuse.emulator import EmulatorError
 
         try:
-            yield
+            with blaming(self.config):
+                yield
+        except DeviceFault as fault:
+            self.status, self.detail = "faults", str(fault.__cause__)
+            raise
         except (CompileError, DriverError, FusionError) as error:
             self.status, self.detail = "failed", str(error)
         except EmulatorError as error:
             self.status, self.detail = "wrong", str(error)
 
-    def check(self, scratch: Scratch, plan: Plan | None = None) -> Executable | None:
-        """Runs the trial's plan, or the same at another size; gives it loaded if it is right."""
+    def check(self, checker: Checker, plan: Callable[[], Plan] | None = None) -> Executable | None:
+        """Runs the trial's plan, or one of a like problem; gives it loaded if it is right."""
         with self.attempt():
-            plan = plan or self.plan
-            assert plan is not None
-            executable = scratch.load(plan)
-            if (fault := scratch.fault(executable)) is None:
+            planned = plan() if plan else self.plan
+            assert planned is not None
+            executable = checker.scratch.load(planned)
+            if (fault := checker.fault(executable)) is None:
                 return executable
             self.status, self.detail = "wrong", fault
         return None
@@ -104,6 +119,26 @@ class Search:
                 raise FusionError("the planner does not take this config here")
             trial.plan = plan
         return trial
+
+
+class Sibling:
+    """A problem with the same GEMMs as the tuned one, on which a trial's config is checked too."""
+
+    def __init__(self, scratch: Scratch, target: Target) -> None:
+        self._search = Search(scratch.problem, target)
+        self._untuned = self._search.plan()
+        self.checker = Checker(scratch)
+
+    def vet(self, trials: Sequence[Trial], progress: Progress = quietly) -> None:
+        def plan(trial: Trial) -> Plan:
+            kernel = self._untuned.gemms[trial.gemm]
+            key = self._search.key(kernel.fingerprint, kernel.product)
+            return self._search.plan({key: trial.config})
+
+        usable = [trial for trial in trials if trial.status == "ok"]
+        for done, trial in enumerate(usable):
+            progress("checking", done, len(usable))
+            trial.check(self.checker, partial(plan, trial))
 
 
 def in_parallel(jobs: Sequence[Callable[[], object]], progress: Progress = quietly) -> None:

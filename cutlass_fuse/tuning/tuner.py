@@ -1,6 +1,7 @@
 """Races the candidates of each GEMM in a function, and stores the winners."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,24 +9,31 @@ from typing import TYPE_CHECKING, cast
 
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.config import TileConfig
-from cutlass_fuse.planner import Plan
-from cutlass_fuse.runtime.device import Device
+from cutlass_fuse.planner import GemmKernel, Plan
+from cutlass_fuse.runtime.device import Device, DeviceFault
 from cutlass_fuse.runtime.executable import Executable
 from cutlass_fuse.runtime.problem import Problem
 from cutlass_fuse.runtime.runner import forget_plans
 from cutlass_fuse.tuning import store
+from cutlass_fuse.tuning.checker import Checker
 from cutlass_fuse.tuning.race import Contestant, calls_per_sample, race, winner
+from cutlass_fuse.tuning.samples import with_terms
 from cutlass_fuse.tuning.scratch import Scratch
 from cutlass_fuse.tuning.statistics import LEAST_SAMPLES, summarise
-from cutlass_fuse.tuning.trials import Progress, Search, Trial, compile_trials, quietly
+from cutlass_fuse.tuning.trials import (
+    Progress,
+    Search,
+    Sibling,
+    Trial,
+    blaming,
+    compile_trials,
+    quietly,
+)
 
 if TYPE_CHECKING:
     from cutlass_fuse.runtime.driver import CudaDevice
 
 BUDGET = 2.0  # seconds of racing, for the whole function; compiling and checking come on top
-# Up to these, the NumPy evaluator takes about a second.
-_EVALUATOR_FLOPS = 2**34
-_EVALUATOR_BYTES = 2**27
 
 
 @dataclass
@@ -38,6 +46,23 @@ class Tuning:
     @property
     def configs(self) -> list[TileConfig]:
         return [kernel.config for kernel in self.plan.gemms]
+
+
+def shortlist(
+    kernel: GemmKernel,
+    top: int | None,
+    pinned: Sequence[TileConfig],
+    excluded: Container[TileConfig],
+    stored: TileConfig | None = None,
+) -> list[TileConfig]:
+    """The configs to try. Ties go to the earliest, so a stored winner stays until it is beaten."""
+
+    def allowed(configs: Iterable[TileConfig | None]) -> list[TileConfig]:
+        return [each for each in dict.fromkeys(configs) if each and each not in excluded]
+
+    if found := allowed(pinned or [stored, *allowed(kernel.candidates())[:top]]):
+        return found
+    raise FusionError("every config is excluded")
 
 
 class Tuner:
@@ -59,9 +84,31 @@ class Tuner:
         self.scratch = Scratch(
             stack, problem, plan.outputs, device, self.stream, addresses, rotate=True
         )
-        if plan.flops <= _EVALUATOR_FLOPS and plan.unfused_bytes <= _EVALUATOR_BYTES:
-            self.scratch.expect_evaluator()
+        self.checker = Checker(self.scratch)
+        self._terms = self._with_terms(problem, addresses) if self.checker.unsampled else None
         self.calls = calls_per_sample(plan.estimated_seconds, self.scratch.sets)
+
+    def _with_terms(self, problem: Problem, addresses: Sequence[int | None]) -> Sibling | None:
+        if (opened := with_terms(problem)) is None:
+            return None
+        device = self.device
+        plan = Search(opened, device.target).plan()
+        if len(plan.gemms) != len(self.tuning.plan.gemms):
+            return None
+        scratch = Scratch(self._stack, opened, plan.outputs, device, self.stream, addresses)
+        return Sibling(scratch, device.target)
+
+    @property
+    def check(self) -> str:
+        """What each candidate is held to."""
+        count = self.checker.sampled
+        if self._terms is not None:
+            count = self._terms.checker.sampled
+            return f"{count} elements, with the terms of totals, checked against NumPy at full size"
+        words = [f"{count} elements checked against NumPy at full size"] if count else []
+        if numbers := ", ".join(map(str, self.checker.unsampled)):
+            words.append(f"output {numbers} compared only between candidates at full size")
+        return "; ".join(words)
 
     def graph(self, enqueue: Callable[[int], object]) -> Contestant:
         """A graph that calls `enqueue(turn)` back to back, so no Python is timed."""
@@ -79,32 +126,36 @@ class Tuner:
         budget: float,
         top: int | None = None,
         configs: Sequence[TileConfig] = (),
-        vet: Callable[[Sequence[Trial]], object] = lambda trials: None,
+        excluded: Container[TileConfig] = (),
+        sibling: Sibling | None = None,
     ) -> Tuning:
         """Tunes one GEMM after another, timing the whole function each time.
 
         `top` limits each to its most promising candidates. `configs` replaces the candidates, and
-        then nothing is stored. `vet` may reject compiled trials before they run.
+        then nothing is stored. Each must be right on `sibling` before it runs at full size.
         """
         pins: dict[store.Key, TileConfig] = {}
         gemms = self.search.gemms()
         for key, (number, kernel) in gemms.items():
-            # Ties go to the earliest, so an earlier winner stays until it is clearly beaten.
-            stored = store.load(key)
-            chosen = configs or dict.fromkeys(filter(None, [stored, *kernel.candidates()[:top]]))
+            chosen = shortlist(kernel, top, configs, excluded, store.load(key))
             trials = [self.search.trial(number, key, config, pins) for config in chosen]
             self.tuning.trials += trials
             compile_trials(trials, self._progress)
-            vet(trials)
+            for each in filter(None, (sibling, self._terms)):
+                each.vet(trials, self._progress)
             entered = self._enter(trials)
             if not entered:
                 continue
             try:
                 self._progress("timing", 0, 1)
-                race(self.device, self.stream, list(entered), budget / len(gemms), drop_losers=True)
+                with blaming(", ".join(str(trial.config) for trial in entered.values())):
+                    race(self.device, self.stream, list(entered), budget / len(gemms), True)
                 self._progress("timing", 1, 1)
+            except DeviceFault:
+                entered.clear()  # Any of them may be the culprit, so none is stored.
+                raise
             finally:  # After Ctrl-C, the rounds that were finished still count.
-                if all(len(contestant.samples) >= LEAST_SAMPLES for contestant in entered):
+                if entered and all(len(each.samples) >= LEAST_SAMPLES for each in entered):
                     for contestant, trial in entered.items():
                         trial.timing = summarise(contestant.samples)
                     best = entered[winner(list(entered))]
@@ -121,7 +172,7 @@ class Tuner:
         usable = [trial for trial in trials if trial.status == "ok"]
         for done, trial in enumerate(usable):
             self._progress("checking", done, len(usable))
-            if (executable := trial.check(self.scratch)) is not None:
+            if (executable := trial.check(self.checker)) is not None:
                 with trial.attempt():
                     entered[self.contestant(executable)] = trial
         self._progress("checking", len(usable), len(usable))
@@ -157,7 +208,7 @@ def tune(
     gpu = cast("CudaDevice", device)
     if gpu.is_capturing(stream):
         raise FusionError("cannot tune while a graph is being captured", hint="tune before that")
-    gpu.synchronize(stream)
+    gpu.synchronize(stream, patience=math.inf)
     with ExitStack() as stack:
         tuning = Tuner(stack, problem, gpu, addresses).run(budget)
     if reason := no_winner(tuning.trials):

@@ -14,8 +14,9 @@ from cutlass_fuse.cli.shrinking import shrink
 from cutlass_fuse.cli.workloads import load_suite, make_workload
 from cutlass_fuse.gemm.target import target_for
 from cutlass_fuse.planner import kernels
-from cutlass_fuse.runtime import Executable
+from cutlass_fuse.runtime import Executable, driver
 from support.configs import COOPERATIVE, PINGPONG
+from support.planting import planted
 from support.racing import racing_gpu
 from support.runs import cutfuse
 
@@ -112,6 +113,38 @@ def test_ctrl_c_keeps_the_finished_workloads(capsys, tmp_path, monkeypatch):
     assert run.interrupted and len(run.results) == 2
 
 
+@pytest.mark.parametrize("defect", ["fault", "hang"])
+def test_a_lost_gpu_ends_the_run_names_the_config_and_keeps_the_rest(
+    capsys, tmp_path, monkeypatch, defect
+):
+    def profile(profiler, workload, real=Profiler.profile):
+        if workload.sizes["m"] == 264:
+            return real(profiler, workload)
+        saved.append(load_run(tmp_path / "r.json", complete=True))
+        with planted({defect: COOPERATIVE}):
+            return real(profiler, workload)
+
+    saved = []
+    monkeypatch.setattr(Profiler, "profile", profile)
+    monkeypatch.setattr(driver, "HANG_SECONDS", 0.05)
+    command = ["profile", "matmul", *SMALL[2:], "--rivals", "none", "-o", "r.json"]
+    with racing_gpu(tmp_path / "winners") as gpu:
+        outcome = cutfuse(capsys, *command, "--m", "264:280:8")
+        gpu.cuda.faults.pop()
+    assert outcome.status == 1 and f"running {COOPERATIVE}" in outcome.err
+    assert "272x136x64" in outcome.err and "1 of 3 finished" in outcome.err
+    run = load_run(tmp_path / "r.json", complete=True)
+    good, lost = run.results
+    assert run.interrupted and saved[0].results == [good] and good.timing and lost.lost_gpu
+    assert [each.status for each in lost.candidates] == ["faults", "not tried"]
+
+    with racing_gpu(tmp_path / "winners"):
+        assert cutfuse(capsys, *command, "--m", "272", "--exclude", COOPERATIVE).status == 0
+        assert load_run(tmp_path / "r.json").results[0].configs == [str(PINGPONG)]
+        both = ["--exclude", COOPERATIVE, "--exclude", PINGPONG]
+        assert cutfuse(capsys, *command, "--m", "272", *both).refused("excluded")
+
+
 LAYER = "def layer(x, w, b):\n    y = (x @ w.T + b).tanh()\n    return {}\n"
 # 160 values that are all live beside the accumulators.
 SPILL = """
@@ -124,7 +157,7 @@ SPILL = """
 
 
 @pytest.mark.parametrize(
-    ("planted", "returned", "finding"),
+    ("plant", "returned", "finding"),
     [
         (None, "y", "unchanged"),
         ("spill", "y", "spilled bytes 0 ->"),
@@ -132,9 +165,7 @@ SPILL = """
         ("arithmetic", "y * 1.25", "GEMM 1 instructions"),
     ],
 )
-def test_the_gate_catches_what_is_planted(
-    capsys, tmp_path, monkeypatch, planted, returned, finding
-):
+def test_the_gate_catches_what_is_planted(capsys, tmp_path, monkeypatch, plant, returned, finding):
     def record(returned, name):
         (tmp_path / "layers.py").write_text(LAYER.format(returned))
         operands = ["x=MxK", "w=NxK", "b=N", *SMALL]
@@ -150,13 +181,13 @@ def test_the_gate_catches_what_is_planted(
         return visitor._replace(source=head + store + tail.replace("{\n", "{" + SPILL, 1))
 
     before = record("y", "baseline.json")
-    if planted == "spill":
+    if plant == "spill":
         monkeypatch.setattr(kernels, "emit_visitor", spilling)
     after = record(returned, "run.json")
-    if planted == "arithmetic":
+    if plant == "arithmetic":
         assert after <= 1.1 * before
     outcome = cutfuse(capsys, "compare", "baseline.json", "run.json")
-    assert outcome.status == (planted is not None)
+    assert outcome.status == (plant is not None)
     assert finding in outcome.out
 
 

@@ -1,6 +1,5 @@
 """The rivals cannot be timed here, but what they compute can be held to the built-ins."""
 
-import ctypes
 from contextlib import ExitStack
 from dataclasses import replace
 from unittest import mock
@@ -16,6 +15,7 @@ from cutlass_fuse.cli.workloads import make_workload
 from cutlass_fuse.runtime.torch_adapter import from_numpy
 from cutlass_fuse.tuning.data import random_patterns
 from cutlass_fuse.tuning.tuner import Tuner
+from support.fake_graphs import fake_graphs
 from support.racing import racing_gpu
 
 
@@ -71,27 +71,46 @@ def test_cublas_gets_the_whole_product(name):
     assert (product.shape, product.dtype) == ((24, 768), torch.bfloat16)
 
 
-@pytest.mark.emulated
-def test_a_rival_is_captured_on_the_tuners_own_buffers_in_turn(tmp_path):
-    def from_interface(holder, device):
-        interface = holder.__cuda_array_interface__
-        memory = (ctypes.c_ubyte * interface["shape"][0]).from_address(interface["data"][0])
-        return torch.frombuffer(memory, dtype=torch.uint8)
+@pytest.fixture
+def enter(tmp_path):
+    """Gives a function that makes a contestant of an eager form, its tuner, and torch's state."""
+    workload = make_workload("x @ w.T * scale", ["x=520x256", "scale=0.5", "w=136x256"], {})
+    with racing_gpu(tmp_path) as gpu, fake_graphs(gpu.cuda) as state, ExitStack() as stack:
+        tuner = Tuner(stack, workload.problem(), cf.runtime.current_device())
 
+        def contestant(form):
+            with mock.patch.dict(rival_forms._TORCH, {workload.function: form}):
+                return rivals.contestant("eager", workload, tuner, stack)
+
+        yield contestant, tuner, state
+        gpu.cuda.refusals[:] = [each for each in gpu.cuda.refusals if "aptur" not in each]
+
+
+@pytest.mark.emulated
+def test_a_rival_is_captured_on_the_tuners_own_buffers_in_turn(enter):
     def watch(x, scale, w):
         seen.append([x.data_ptr(), w.data_ptr(), scale])
         assert (x.shape, w.dtype) == ((520, 256), torch.bfloat16) and 0.2 < x.std() < 0.3
 
     seen = []
-    workload = make_workload("x @ w.T * scale", ["x=520x256", "scale=0.5", "w=136x256"], {})
-    with racing_gpu(tmp_path), ExitStack() as stack:
-        tuner = Tuner(stack, workload.problem(), cf.runtime.current_device())
-        cuda = stack.enter_context(mock.patch.object(torch, "cuda"))
-        stack.enter_context(mock.patch.object(torch, "as_tensor", from_interface))
-        stack.enter_context(mock.patch.dict(rival_forms._TORCH, {workload.function: watch}))
-        contestant = rivals.contestant("eager", workload, tuner, stack)
-        contestant.replay()
-        assert tuner.scratch.sets > 1
-        assert seen[2:] == [tuner.scratch.values(turn)[:3] for turn in range(contestant.calls)]
-        cuda.ExternalStream.assert_called_once_with(tuner.stream, "cuda:0")
-        cuda.CUDAGraph.return_value.replay.assert_called_once()
+    contestant, tuner, state = enter
+    entered = contestant(watch)
+    entered.replay()
+    assert tuner.scratch.sets > 1 and state.replays == [tuner.stream]
+    turns = [tuner.scratch.values(turn)[:3] for turn in range(entered.calls)]
+    assert seen[-entered.calls :] == turns
+
+
+@pytest.mark.emulated
+def test_a_rival_that_cannot_be_captured_does_not_spoil_the_next(enter):
+    def reads_its_result(x, scale, w):
+        try:
+            tuner.device.synchronize(state.current)
+        except cf.DriverError as error:
+            raise RuntimeError("operation not permitted when stream is capturing") from error
+
+    contestant, tuner, state = enter
+    with pytest.raises(rivals.Unavailable, match="cannot be captured"):
+        contestant(reads_its_result)
+    contestant(lambda x, scale, w: x @ w.T).replay()
+    assert not state.poisoned and state.replays

@@ -114,4 +114,6 @@ def test_a_kernel_that_uses_freed_memory_fails_the_test(cuda):
         use(0)
         address = int(ok(driver.cuMemAlloc(4)))
         ok(driver.cuMemFree(address))
-        assert error(launch(load(), address, 1)) == "LAUNCH_FAILED"
+        ok(launch(load(), address, 1))
+        assert error(driver.cuStreamSynchronize(0)) == "ILLEGAL_ADDRESS"
+        assert error(driver.cuMemAlloc(4)) == "ILLEGAL_ADDRESS"

@@ -13,15 +13,15 @@ from support.fake_cuda import fake_gpus
 
 
 @contextmanager
-def racing_gpu(folder, candidates=(PINGPONG, COOPERATIVE)):
+def racing_gpu(folder, candidates=(PINGPONG, COOPERATIVE), **options):
     """Kernels run in the emulator, except in graphs, where they only move the clock.
 
     `microseconds` has each config's time, to which 1% of noise and some outliers are added.
-    `replayed` lists the launches of graphs. Winners go to `folder`.
+    `replayed` lists the launches of graphs. Winners go to `folder`, and `options` to the device.
     """
     generator = np.random.default_rng(0)
     with (
-        fake_gpus() as gpus,
+        fake_gpus(**options) as gpus,
         mock.patch.dict("os.environ", CUTFUSE_PROFILE_DIR=str(folder)),
         mock.patch.object(GemmKernel, "candidates", lambda kernel: list(candidates)),
         mock.patch.object(race, "_MOST_CALLS", 2),
@@ -53,5 +53,6 @@ def racing_gpu(folder, candidates=(PINGPONG, COOPERATIVE)):
             copy,
         )
         yield gpu
-        assert not cuda.refusals
-        assert not cuda.allocations, "device memory leaked"
+        if not (cuda.sticky or cuda.hangs):
+            assert not cuda.refusals
+            assert not cuda.allocations, "device memory leaked"

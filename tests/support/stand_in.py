@@ -5,8 +5,10 @@
         ...
         cuda.calls, cuda.launches, cuda.refusals
 
-It refuses what the driver API's documentation says the driver refuses. A kernel's fault fails its
-launch, and is raised again when the `with` block ends, so that no test can overlook it.
+It refuses what the driver API's documentation says the driver refuses. As on a GPU, the launch of a
+kernel that faults succeeds, and every later call fails. One that never ends leaves its streams
+busy. Either is raised again when the `with` block ends, so that no test can overlook it. A test
+that expects it empties `faults`.
 """
 
 import ctypes
@@ -24,7 +26,14 @@ from cuda.bindings.driver import CUresult as Result
 from numpy.lib.array_utils import byte_bounds
 
 from cutlass_fuse.compiler import Binary
-from cutlass_fuse.emulator import Device, InvalidArgumentError, LaunchRecord, MemoryAccessError
+from cutlass_fuse.emulator import (
+    DeadlockError,
+    Device,
+    EmulatorError,
+    InvalidArgumentError,
+    LaunchRecord,
+    MemoryAccessError,
+)
 from cutlass_fuse.emulator.memory import Region, find_region
 from support import driver_types, stand_in_library
 from support.driver_types import LaunchConfig
@@ -34,6 +43,14 @@ from support.stand_in_streams import Out, Stream, Streams
 SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
 L2_BYTES = 1 << 20
 OutInt = POINTER(c_int)
+SURVIVE_A_FAULT = {
+    "cuInit", "cuDriverGetVersion", "cuDeviceGetCount", "cuCtxGetCurrent", "cuCtxGetDevice",
+    "cuCtxPushCurrent", "cuCtxPopCurrent",
+}  # fmt: skip
+WAIT_FOR_KERNELS = {
+    "cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize", "cuMemFree",
+    "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuModuleLoadData",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -103,6 +120,7 @@ class StandIn(Streams):
         self._contexts = [self.add(Context(*pair)) for pair in enumerate(self.devices)]
         self._stack, self._lock = ContextStack(), threading.RLock()
         self._initialized = False
+        self.sticky, self.hangs = None, False
 
     def __enter__(self):
         stand_in_library.load()
@@ -131,6 +149,12 @@ class StandIn(Streams):
                 early = name in ("cuInit", "cuDriverGetVersion")
                 require(self._initialized or early, "NOT_INITIALIZED", "cuInit was not called")
                 require(self._stack.handles or not needs_context, "INVALID_CONTEXT", "no context")
+                if self.sticky and name not in SURVIVE_A_FAULT:
+                    raise Refusal(self.sticky, "a kernel has faulted")
+                if self.hangs and name in WAIT_FOR_KERNELS:
+                    self.wait_for_ever(name)
+                if self.hangs and name in ("cuStreamQuery", "cuEventQuery"):
+                    return Result.CUDA_ERROR_NOT_READY
                 getattr(self, name)(*arguments)
             except (Refusal, InvalidArgumentError) as refusal:
                 status = getattr(refusal, "status", Result.CUDA_ERROR_INVALID_VALUE)
@@ -141,6 +165,9 @@ class StandIn(Streams):
             plain = tuple(a if isinstance(a, int | bytes) else None for a in arguments)
             self.calls.append(Call(name, plain, status))
             return status
+
+    def wait_for_ever(self, name):
+        raise AssertionError(f"{name} would wait for ever, for a kernel that hangs")
 
     def add(self, thing):
         handle = next(self._handles)
@@ -367,9 +394,19 @@ class StandIn(Streams):
             run = KernelRun(record, context.ordinal, stream, dependent, parameters)
             self.launches.append(run)
             self.seconds += self.duration(run)
-            context.device.launch(
-                function.module.loaded, record.entry, record.grid, record.threads, record.cluster,
-                record.shared_bytes, parameters, dependent,
-            )  # fmt: skip
+            if self.sticky or self.hangs:
+                return
+            try:
+                context.device.launch(
+                    function.module.loaded, record.entry, record.grid, record.threads,
+                    record.cluster, record.shared_bytes, parameters, dependent,
+                )  # fmt: skip
+            except EmulatorError as fault:
+                self.faults.append(fault)
+                if isinstance(fault, DeadlockError):
+                    self.hangs = True
+                else:
+                    is_access = isinstance(fault, MemoryAccessError)
+                    self.sticky = "ILLEGAL_ADDRESS" if is_access else "LAUNCH_FAILED"
 
         self.enqueue(stream, work)

@@ -99,6 +99,10 @@ class Streams:
             capture.refuse("STREAM_CAPTURE_UNSUPPORTED", "synchronising a captured stream")
         self.forbid_during_capture("synchronising")
 
+    @entry_point(c_void_p)
+    def cuStreamQuery(self, handle):
+        self.cuStreamSynchronize(handle)
+
     @entry_point()
     def cuCtxSynchronize(self):
         for stream in self.all(Stream):

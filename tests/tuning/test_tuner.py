@@ -7,12 +7,17 @@ import numpy as np
 import pytest
 
 import cutlass_fuse as cf
+from cutlass_fuse.emulator import EmulatorError
 from cutlass_fuse.errors import CompileError
 from cutlass_fuse.planner import GemmKernel
-from cutlass_fuse.runtime import Executable
-from cutlass_fuse.tuning.data import disagreement, random_patterns
+from cutlass_fuse.runtime import Executable, driver
+from cutlass_fuse.runtime.device import DeviceFault
+from cutlass_fuse.tuning import samples
+from cutlass_fuse.tuning.checker import disagreement
+from cutlass_fuse.tuning.data import random_patterns
 from support.configs import COOPERATIVE, PINGPONG
 from support.fake_cuda import fake_torch
+from support.planting import planted
 from support.racing import racing_gpu
 
 pytestmark = pytest.mark.emulated
@@ -85,7 +90,7 @@ def test_a_candidate_that_leaves_output_unwritten_is_rejected(gpu, monkeypatch):
     monkeypatch.setattr(Executable, "run", run_or_not)
     tuning = residual.tune(X, W, R)
     assert statuses(tuning) == {PINGPONG: "ok", COOPERATIVE: "wrong"}
-    assert "1 elements of output 0 are unwritten" in tuning.trials[1].detail
+    assert "output 0: 1 elements are unwritten" in tuning.trials[1].detail
     assert tuning.configs == [PINGPONG]
 
 
@@ -170,10 +175,63 @@ def test_random_indices_and_offsets_are_valid():
     assert set(patterns[3]) == set(range(24))
 
 
-def test_rounding_agrees_and_a_wrong_row_does_not():
-    exact = np.random.default_rng(0).standard_normal(R.shape)
+@pytest.mark.parametrize("wrong", [np.s_[-1], np.s_[:, 3], np.s_[8:10, 8:10], np.s_[::3, ::5]])
+def test_rounding_and_a_few_flips_agree_and_a_wrong_part_does_not(wrong):
+    exact = np.random.default_rng(0).standard_normal((600, 400)) + 4
     exact[0, :2] = np.nan, np.inf
     expected, nudged = (array.astype(ml_dtypes.bfloat16) for array in (exact, exact * 1.002))
-    assert disagreement([nudged], [expected], [R]) is None
-    nudged[-1] = 0
-    assert "are wrong" in disagreement([nudged], [expected], [R])
+    nudged[5::25, 5::20] = 0
+    assert disagreement(nudged, expected, R.dtype) is None
+    nudged[wrong] = 0
+    assert "are wrong" in disagreement(nudged, expected, R.dtype)
+
+
+TALL = [cf.TensorSpec((1100, 64), "bf16"), W]
+
+
+@pytest.fixture
+def slow_numpy(monkeypatch):
+    """As if small problems were too large for the evaluator."""
+    monkeypatch.setattr(samples, "_ELEMENTS", 2**15)
+
+
+def test_at_full_size_the_first_candidate_is_not_the_truth(tmp_path, slow_numpy):
+    with racing_gpu(tmp_path, sm_count=4) as gpu, planted({"wrong-tile": PINGPONG}):
+        tuning = cf.fuse(lambda x, w: x @ w.T).tune(*TALL)
+        read = sum(c.arguments[2] for c in gpu.cuda.calls if c.name == "cuMemcpyDtoHAsync")
+    assert statuses(tuning) == {PINGPONG: "wrong", COOPERATIVE: "ok"}
+    assert "against NumPy" in tuning.trials[0].detail
+    assert read < 1100 * 136 * 2 / 4
+
+
+def test_a_total_is_checked_by_its_terms(tmp_path, slow_numpy):
+    with racing_gpu(tmp_path, sm_count=4), planted({"wrong-tile": PINGPONG}):
+        tuning = cf.fuse(lambda x, w: ((x @ w.T).float().tanh() + 1).sum()).tune(*TALL)
+    assert statuses(tuning) == {PINGPONG: "wrong", COOPERATIVE: "ok"}
+    assert "output 1: against NumPy" in tuning.trials[0].detail
+
+
+def test_an_element_that_the_sample_misses_is_seen_between_candidates(gpu, monkeypatch):
+    def spoil(executable, values, stream, run=Executable.run):
+        run(executable, values, stream)
+        if executable.plan.gemms[0].config == COOPERATIVE:
+            gpu.cuda._device_bytes(values[3] + 136 * 2 * 100, 136 * 2 * 2)()[:] = 0x44
+
+    monkeypatch.setattr(samples, "_DENSITIES", [(2**31, 1)])
+    monkeypatch.setattr(Executable, "run", spoil)
+    assert "differ from the first right" in residual.tune(X, W, R).trials[1].detail
+
+
+def test_the_gaps_of_a_strided_output_are_no_fault(gpu):
+    out = cf.TensorSpec(R.shape, "bf16", strides=(144, 1))
+    assert set(statuses(residual.tune(X, W, R, out=out)).values()) == {"ok"}
+
+
+@pytest.mark.parametrize(("plant", "words"), [("fault", "ILLEGAL_ADDRESS"), ("hang", "finished")])
+def test_a_fault_or_a_hang_stops_tuning_and_names_the_config(tmp_path, monkeypatch, plant, words):
+    monkeypatch.setattr(driver, "HANG_SECONDS", 0.05)
+    with racing_gpu(tmp_path) as gpu, planted({plant: PINGPONG}):
+        with pytest.raises(DeviceFault, match=f"running {PINGPONG}: .*{words}"):
+            residual.tune(X, W, R)
+        assert isinstance(gpu.cuda.faults.pop(), EmulatorError) and not gpu.cuda.faults
+    assert not list(tmp_path.iterdir())
