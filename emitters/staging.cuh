@@ -29,6 +29,10 @@ CUTFUSE_INLINE void arrive(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
 }
 
+// Orders this thread's reads and writes of shared memory before TMA's. A barrier alone does not: an
+// arrival can overtake a load whose value has not been used yet.
+CUTFUSE_INLINE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Use number `count` of a ring of `Stages` slots of `Bytes`. Each slot has two barriers: `full`
 // completes a phase when its data has come, and `empty` when every consumer has read it. Both sides
 // derive `count` from the tile's number, so neither keeps any state between tiles.
@@ -61,7 +65,7 @@ template <int DataOffset, int EarlierSlots, int Stages, int Bytes> struct Slot {
                  :: "r"(full), "r"(bytes) : "memory");
   }
 
-  // The consumers' side.
+  // The consumers' side. If TMA fills the slot, `fence_for_tma` comes between reads and `release`.
   CUTFUSE_INLINE void wait_until_full() const { wait_for_phase(full, parity); }
   CUTFUSE_INLINE void release() const { arrive(empty); }
 };
@@ -87,7 +91,7 @@ template <int Stages> struct Outbox {
   // After writing a step's boxes. On return the leader may store them, and the next step's stage
   // is free: its last user was `Stages - 1` steps before this one.
   CUTFUSE_INLINE void seal(int step, int steps) const {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_for_tma();
     if (step >= Stages - 1 && step < steps - 1 && leads) wait_for_stores<Stages - 2>();
     sync_group(group);
   }

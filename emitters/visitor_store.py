@@ -159,6 +159,8 @@ class StoreWriter:
         elif self.has_scratch:
             code.line("sync_group(group);")
         if own.boxed_loads:
+            if not own.boxed_stores:  # Otherwise `seal` has fenced.
+                code.line("fence_for_tma();")
             code.line("tiles.release();")
         for cells in self.cells:
             cells.after_barrier()

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from cutlass_fuse.emulator.memory import Region
 from cutlass_fuse.emulator.values import Array
 
 Operation = TypeVar("Operation")
@@ -88,6 +89,10 @@ class Queues:
     copy_groups: Array = field(default_factory=lambda: np.zeros(1, np.intp))
     products: Groups[Callable[[], None]] = field(default_factory=Groups)
     accumulators: list[Accumulator] = field(default_factory=list)
+    # By lane: the tensor maps that it has written to global memory and not yet released.
+    tensor_maps: defaultdict[int, list[tuple[Region, int]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
 
     def finish(self) -> None:
         """Stores that have read their data still reach global memory after their threads exit."""

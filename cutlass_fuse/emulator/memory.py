@@ -32,6 +32,8 @@ class Region:
         self.writable = writable
         # Set for parameters and module variables, whose memory is the emulator's own.
         self.owner = owner
+        # The tensor maps that a kernel wrote and did not release, by their magic's address.
+        self.unreleased_maps: set[int] = set()
         # Widening to whole units stays within the pages of the range.
         self.origin = start - start % WIDEST_ACCESS
 
@@ -58,10 +60,14 @@ class AddressSpace:
     def __init__(self) -> None:
         # Other threads and finalisers change this too, so each change is one list operation.
         self._ranges: list[tuple[int, int, bool]] = []
+        self._unreleased_maps: set[int] = set()
 
     @property
     def regions(self) -> list[Region]:
-        return [Region(*mapped) for mapped in set(self._ranges)]
+        regions = [Region(*mapped) for mapped in set(self._ranges)]
+        for region in regions:  # A region lasts for one launch, and this must outlast it.
+            region.unreleased_maps = self._unreleased_maps
+        return regions
 
     def map(self, address: int, nbytes: int, writable: bool) -> None:
         if nbytes < 0 or (nbytes and address < WIDEST_ACCESS):

@@ -3,6 +3,9 @@
 An agent is anything that accesses shared memory in an order of its own: a warp, the engine that
 serves a warp's bulk stores, or the bulk loads that complete on one mbarrier. Each counts its own
 time, and each warp knows, for every agent, the latest time that it is ordered after.
+
+Bulk loads go through the async proxy, so a barrier alone does not order one after a warp's reads.
+Each warp's time is therefore known twice: as it is, and as far as a proxy fence has followed it.
 """
 
 import numpy as np
@@ -19,10 +22,11 @@ class Clocks:
 
     def __init__(self, warps: int, rank: int, cluster_size: int) -> None:
         self.warps = warps
-        self._per_block = 2 * warps + MBARRIERS_PER_BLOCK
+        self._per_block = 3 * warps + MBARRIERS_PER_BLOCK
         self.first_warp = 1 + rank * self._per_block
         self.first_engine = self.first_warp + warps
-        self.first_mbarrier = self.first_engine + warps
+        self.first_fenced = self.first_engine + warps
+        self.first_mbarrier = self.first_fenced + warps
         self.known = np.zeros((warps, 1 + cluster_size * self._per_block), np.int32)
         # A view of the diagonal: each warp's own time.
         self.now = self.known.reshape(-1)[self.first_warp :: self.known.shape[1] + 1]
@@ -42,6 +46,13 @@ class Clocks:
         for warp in warps:
             row = self.known[warp]
             np.maximum(row, clock, out=row)
+
+    def fence(self, warps: list[int]) -> None:
+        """Orders later bulk loads after the reads in this block that the warps are ordered after."""
+        for warp in warps:
+            row = self.known[warp]
+            row[self.first_fenced : self.first_mbarrier] = row[self.first_warp : self.first_engine]
+            self.now[warp] += 1
 
     def describe(self, agent: int) -> str:
         index = (agent - 1) % self._per_block

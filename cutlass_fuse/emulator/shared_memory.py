@@ -34,7 +34,7 @@ class SharedMemory:
         self._written_at = np.zeros(cells, np.int32)
         # When each warp, and each warp's bulk stores, last read the cell.
         self._read_at = np.zeros((cells, 2 * clocks.warps), np.int32)
-        self._readers = slice(clocks.first_warp, clocks.first_mbarrier)
+        self._readers = slice(clocks.first_warp, clocks.first_fenced)
         # A write is marked with its thread's ticket, and a proxy fence gives the thread a new one.
         self._threads = clocks.warps * WARP
         self._tickets = np.arange(self._threads, 2 * self._threads)
@@ -80,6 +80,8 @@ class SharedMemory:
                 cell, reader = np.argwhere(late)[0]
                 reader += self._readers.start
                 raise self._race("a bulk load overwrites", cells.start + cell, reader, "read")
+            self._check_reads_fenced(cells, known)
+            self.check_fenced(low, high, "overwrites")
             self._ticket[cells] = 0
         self._writer[cells] = agent
         self._written_at[cells] = time
@@ -95,15 +97,15 @@ class SharedMemory:
     def fence(self, threads: Array) -> None:
         self._tickets[threads] += self._threads
 
-    def check_fenced(self, low: int, high: int) -> None:
-        """TMA and wgmma see a thread's writes only after its `fence.proxy.async`."""
+    def check_fenced(self, low: int, high: int, verb: str = "reads") -> None:
+        """TMA and wgmma come after a thread's writes only after its `fence.proxy.async`."""
         if low < self._high and self._low < high:
             tickets = self._ticket[low // self._cell : high // self._cell]
             unfenced = self._tickets[tickets % self._threads] == tickets
             if np.count_nonzero(unfenced):
                 cell = int(unfenced.argmax())
                 raise RaceError(
-                    f"an asynchronous operation reads shared byte "
+                    f"an asynchronous operation {verb} shared byte "
                     f"{low + cell * self._cell - FIRST_OFFSET}, which thread "
                     f"{tickets[cell] % self._threads} wrote with no fence.proxy.async since"
                 )
@@ -137,6 +139,18 @@ class SharedMemory:
             lane, part, reader = np.argwhere(late)[0]
             access = f"warp {warps[lane, 0]} {verb}"
             raise self._race(access, cells[lane, part], self._readers.start + reader, "read")
+
+    def _check_reads_fenced(self, cells: slice, known: Array) -> None:
+        clocks = self._clocks
+        fenced = known[clocks.first_fenced : clocks.first_mbarrier]
+        late = self._read_at[cells, : clocks.warps] > fenced
+        if np.count_nonzero(late):
+            cell, warp = np.argwhere(late)[0]
+            raise RaceError(
+                f"a bulk load overwrites shared byte "
+                f"{(cells.start + cell) * self._cell - FIRST_OFFSET}, and no fence.proxy.async "
+                f"comes between that and the read by warp {warp}"
+            )
 
     def _check_bulk_writes(self, cells: slice, known: Array, access: str) -> None:
         late = self._written_at[cells] > known.take(self._writer[cells])

@@ -9,11 +9,15 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from cutlass_fuse.emulator.errors import EmulatorError, InvalidArgumentError, UnsupportedError
+from cutlass_fuse.emulator.values import Array
 
 SIZE = 128
 MAX_RANK = 5
 _MAGIC = b"TMAP"
+MAGIC_OFFSET = 8
 _LAYOUT = struct.Struct("<Q4s4B5Q4Q5H30x")
 
 # By `CUtensorMapDataType`: u8, u16, u32, s32, u64, s64, f16, f32, f64, bf16, f32 (flushing),
@@ -124,6 +128,15 @@ def decode(data: bytes) -> TensorMap:
     return TensorMap(
         data_type, address, tuple(extents), tuple(strides), tuple(box), swizzle, bool(fill)
     )
+
+
+def find_magic(data: Array) -> list[tuple[int, int]]:
+    """Each element of `data` that holds a tensor map's magic number, and the byte at which."""
+    raw = data.tobytes()
+    if data.itemsize < len(_MAGIC) or _MAGIC not in raw:
+        return []
+    words = np.flatnonzero(np.frombuffer(raw, f"S{len(_MAGIC)}") == _MAGIC)
+    return [divmod(word * len(_MAGIC), data.itemsize) for word in words.tolist()]
 
 
 def replace_address(data: bytes, address: int) -> bytes:

@@ -29,6 +29,10 @@ extern "C" __global__ void upload(const __grid_constant__ Table table, unsigned 
   }} else {{
     for (int byte = start; byte < size; ++byte) destination[byte] = table.bytes[byte];
   }}
+#if __CUDA_ARCH__ >= 900
+  // TMA reads tensor maps through a proxy of their own. The GEMM runs the matching acquire.
+  asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory");
+#endif
 }}
 """
 

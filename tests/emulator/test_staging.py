@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from cutlass_fuse.emulator import Device, EmulatorError, MemoryAccessError
+from cutlass_fuse.emulator import Device, EmulatorError, MemoryAccessError, RaceError
 from support.ptx import per_thread, run
 
 MODES = ["late", "early", "shuffled"]
@@ -66,6 +66,38 @@ def test_loads_fill_with_zeros_and_stores_clip(mode):
 def test_each_deletion_is_reported_in_every_mode(line, mode):
     with pytest.raises(EmulatorError):
         run_pipeline(PIPELINE.replace(f"/*{line}*/", "//"), mode)
+
+
+# Twice: thread 0 loads 512 bytes, every thread accesses its word of them, and all meet.
+RELOAD = """
+    mov.u32 %r2, shared; mad.lo.u32 %r3, %t, 4, %r2; setp.eq.u32 %p0, %t, 0; mov.u32 %r4, 0;
+    @%p0 mbarrier.init.shared.b64 [shared+512], 1; bar.sync 0;
+    LOOP: @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [shared+512], 512;
+    @%p0 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
+        [shared], [%a0], 512, [shared+512];
+    W: mbarrier.try_wait.parity.shared.b64 %p1, [shared+512], %r4; @!%p1 bra W;
+    {}
+    add.u32 %r4, %r4, 1; setp.lt.u32 %p1, %r4, 2; @%p1 bra LOOP;"""
+READ, WRITE = "ld.shared.u32 %r1, [%r3];", "st.shared.u32 [%r3], %t;"
+FENCE, MEET = "fence.proxy.async.shared::cta;", "bar.sync 0;"
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (READ + FENCE + MEET, READ + MEET),
+        (READ + FENCE + MEET, FENCE + READ + MEET),
+        (f"{READ}{MEET} @%p0 {FENCE}", f"{READ}{MEET} setp.ge.u32 %p2, %t, 32; @%p2 {FENCE}"),
+        (WRITE + FENCE + MEET, WRITE + MEET),
+    ],
+    ids=["no fence", "too soon", "too late", "after a write"],
+)
+def test_a_proxy_fence_must_come_between_an_access_and_a_bulk_overwrite(right, wrong, mode):
+    source = np.zeros(128, "i4")
+    run(RELOAD.format(right), source, threads=128, shared=520, mode=mode)
+    with pytest.raises(RaceError, match=r"overwrites .* no fence\.proxy\.async"):
+        run(RELOAD.format(wrong), source, threads=128, shared=520, mode=mode)
 
 
 @pytest.mark.parametrize(("swizzle", "width"), [(1, 32), (2, 64), (3, 128)])

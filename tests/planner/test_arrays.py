@@ -1,6 +1,11 @@
 """Lists of tensors share their launches, whatever the items' sizes."""
 
+import pytest
+
 import cutlass_fuse as cf
+from cutlass_fuse.compiler import build_kernel
+from cutlass_fuse.emulator import RaceError
+from cutlass_fuse.runtime import upload
 from support.programs import arrays, operands
 from support.reference import exact, matches
 
@@ -20,3 +25,15 @@ def test_items_of_any_size_run_in_one_gemm_launch(device):
         assert matches(y, expected)
         assert matches(largest, expected.max(-1))
     assert [kernel.name for kernel in device.launches].count("gemm") == 1
+
+
+@pytest.mark.emulated
+def test_uploaded_tensor_maps_must_be_released(device, monkeypatch):
+    def unfenced(capacity, arch):
+        source = upload._SOURCE.format(capacity=capacity)
+        return build_kernel(source.replace("fence.proxy.tensormap::generic.release.gpu;", ""), arch)
+
+    monkeypatch.setattr(upload, "upload_binary", unfenced)
+    items = [(*operands(m, 72), *arrays((72,), (m, 72))) for m in (5, 70)]
+    with pytest.raises(RaceError, match="has not released"):
+        device.run(cf.fuse(layer), *map(list, zip(*items, strict=True)))

@@ -30,6 +30,13 @@ def only_stores(config):
     return bench
 
 
+def only_loads(config):
+    """Its boxes go round their ring with no store, whose fence would cover for theirs."""
+    bench = Bench(2 * config.m, 3 * config.n)
+    bench.reduce("sum", bench.acc * bench.load(bench.rows()), 1, config.n)
+    return bench
+
+
 def only_reductions(config):
     bench = Bench(2 * config.m, 3 * config.n)
     bench.reduce("sum", bench.acc + bench.load(bench.column).sin(), 64, 1)
@@ -74,11 +81,12 @@ SYNCHRONISATIONS = {
     "producer expects bytes": (five_waves, r"tiles.expect\(\d+\);"),
     "consumers wait for boxes": (five_waves, r"tiles.wait_until_full\(\);"),
     "consumers release boxes": (five_waves, r"tiles.release\(\);"),
+    "consumers fence their reads": (only_loads, r"fence_for_tma\(\);(?=\s+tiles.release)"),
     "idle producer waits": (skipping_sections, r"tiles.wait_until_empty\(\);(?=\s+tiles.publish)"),
     "idle consumers wait": (skipping_sections, r"tiles.wait_until_full\(\);(?=\s+tiles.release)"),
     "open waits": (only_stores, r"if \(leads\) wait_for_stores<0>\(\);"),
     "open syncs": (only_stores, r"wait_for_stores<0>\(\);\s+\Ksync_group\(group\);"),
-    "seal fences": (only_stores, r'asm volatile\("fence.proxy.async.*;'),
+    "seal fences": (only_stores, r"fence_for_tma\(\);(?=\s+if \(step)"),
     "seal waits": (only_stores, r"wait_for_stores<Stages - 2>\(\);"),
     "seal syncs": (only_stores, r"Stages - 2>\(\);\s+\Ksync_group\(group\);"),
     "stores are committed": (only_stores, r'asm volatile\("cp.async.bulk.commit_group.*;'),
@@ -128,6 +136,6 @@ def test_no_synchronisation_can_be_deleted(name):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("make", [only_stores, only_reductions, only_vectors])
+@pytest.mark.parametrize("make", [only_stores, only_loads, only_reductions, only_vectors])
 def test_the_same_kernels_pass_with_nothing_deleted(make):
     assert not any(fails(make, COOPERATIVE, mode, with_headers) for mode in MODES)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cutlass_fuse.emulator import tensor_map
 from cutlass_fuse.emulator.errors import MemoryAccessError, RaceError
 from cutlass_fuse.emulator.instructions.decoding import Opcode
 from cutlass_fuse.emulator.memory import (
@@ -100,6 +101,12 @@ def store(
         team, space, addresses, lanes, data.itemsize, True, ordered
     ):
         units[indices] = data[chosen]
+    if space in ("global", ""):
+        for index, offset in tensor_map.find_magic(data):
+            if (address := addresses.item(index) + offset) < SHARED_WINDOW:
+                region = global_region(team, address, 1, True)
+                region.unreleased_maps.add(address)
+                team.queues.tensor_maps[lanes.item(index)].append((region, address))
 
 
 def global_region(team: Team, address: int, nbytes: int, writing: bool) -> Region:

@@ -195,7 +195,25 @@ def test_phase(decoding: Instruction, opcode: Opcode) -> Step:
 def proxy_fence(decoding: Instruction, opcode: Opcode) -> Step:
     if addressing.state_space(opcode) == "global":
         return nothing
-    return lambda team: team.block.shared.fence(team.active.pick(team.threads))
+
+    def step(team: Team) -> None:
+        team.block.shared.fence(team.active.pick(team.threads))
+        team.block.clocks.fence(team.active_warps())
+
+    return step
+
+
+@instruction("fence.proxy.tensormap::generic.release")
+def release_tensor_maps(decoding: Instruction, opcode: Opcode) -> Step:
+    opcode.require(*SCOPES)
+
+    def step(team: Team) -> None:
+        written = team.queues.tensor_maps
+        for lane in [lane for lane in written if team.active.mask[lane]]:
+            for region, address in written.pop(lane):
+                region.unreleased_maps.discard(address)
+
+    return step
 
 
 @instruction("fence.proxy.tensormap::generic.acquire")
@@ -210,7 +228,7 @@ def acquire_tensor_map(decoding: Instruction, opcode: Opcode) -> Step:
 @instruction("fence", "membar")
 def fence(decoding: Instruction, opcode: Opcode) -> Step:
     """Memory is sequentially consistent here, so these have nothing to do."""
-    opcode.ignore(*SCOPES, *SEMANTICS, "sc", "gl", "mbarrier_init", "proxy", "tensormap::", "alias")
+    opcode.ignore(*SCOPES, *SEMANTICS, "sc", "gl", "mbarrier_init", "proxy", "alias")
     return nothing
 
 

@@ -132,6 +132,11 @@ def _tensor_box(decoding: Instruction, operand: str, writing: bool) -> _BoxFinde
                 "a tensor map in global memory is used before the block acquires it with "
                 "fence.proxy.tensormap"
             )
+        if address + tensor_map.MAGIC_OFFSET in region.unreleased_maps:
+            raise RaceError(
+                "a tensor map is used, and the thread that wrote it has not released it with "
+                "fence.proxy.tensormap"
+            )
         data = region.span(address, size).tobytes()
         corner = [read(team).item(lane) for read in coordinates]
         return _clip(team, tensor_map.decode(data), corner, writing)
