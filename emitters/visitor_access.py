@@ -60,12 +60,20 @@ class Access:
                 return width
         return 1
 
-    def fits_box(self, columns: int) -> bool:
-        """Whether a tensor map, with a dimension for each digit, describes boxes this wide."""
+    def fits_box(self, columns: int, row_multiple: int) -> bool:
+        """Whether a tensor map, with a dimension for each digit, describes boxes this wide.
+
+        A box starts at a multiple of `columns`, and at a row that is a multiple of `row_multiple`.
+        """
         terms = self.address.terms
         (inner, length), outer = self._box(columns)
+        inner_multiple = row_multiple if self.is_transposed else columns
+        may_straddle = row_multiple % BLOCK_ROWS and any(d.wraps for d, _ in self.digits(self.row))
         return (
             length * self.column_bytes in _BOX_ROW_BYTES
+            # A box whose first byte is not a multiple of 16 is an illegal instruction.
+            and inner_multiple * self.column_bytes % _WIDEST_ACCESS == 0
+            and not may_straddle
             and 2 * self.column_bytes <= _WIDEST_ACCESS
             and len(terms) <= _MOST_DIMENSIONS
             and all(isinstance(digit.source, Variable) for digit, _ in terms)

@@ -196,6 +196,7 @@ def _place_boxes(plan: VisitorPlan) -> int:
     template = plan.template
     # An Array launch would have to encode, upload and fence tensor maps for each of its items.
     has_maps = template.has_tma and not template.array
+    row_multiple = 1 if template.grouped else BLOCK_ROWS  # A group starts at any row.
 
     def place(accesses: list[Access], allowed: bool, area: Area, groups: int) -> int:
         size = count = 0
@@ -203,11 +204,9 @@ def _place_boxes(plan: VisitorPlan) -> int:
             end = size + access.box_bytes(plan.step)
             growth = max(0, end * groups - area.bytes)
             fits = allowed and growth * area.copies <= plan.free_bytes
-            # A grouped tile starts at any row, so its boxes would straddle the digits of rows.
-            fits &= not (template.grouped and any(d.wraps for d, _ in access.digits(access.row)))
             # A decode tile is too small to repay the host's work on a tensor map.
             fits &= not (access.is_transposed and template.tile_columns < BLOCK_ROWS)
-            access.box_offset = size if fits and access.fits_box(plan.step) else None
+            access.box_offset = size if fits and access.fits_box(plan.step, row_multiple) else None
             if access.box_offset is not None:
                 size, count = end, count + 1
                 area.bytes += growth
