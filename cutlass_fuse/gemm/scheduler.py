@@ -3,6 +3,7 @@
 Field names are those of `tile_scheduler_params.h`, against which a test holds every value.
 """
 
+import math
 from dataclasses import dataclass
 
 from cutlass_fuse.gemm.config import TileConfig
@@ -79,20 +80,43 @@ def _stream_fields(
     }
 
 
+def _padded_tile_counts(product: Product, config: TileConfig) -> tuple[int, int]:
+    """CUTLASS's schedulers pad both counts to the swizzle."""
+    _, log_swizzle = raster(product, config)
+    (tiles_m, tiles_n), (cluster_m, cluster_n) = tile_counts(product, config), config.cluster
+    return round_up(tiles_m, cluster_m << log_swizzle), round_up(tiles_n, cluster_n << log_swizzle)
+
+
+def _wave(config: TileConfig, target: Target) -> int:
+    """How many CTAs run at once."""
+    cluster = math.prod(config.cluster)
+    return target.resident_clusters(cluster) * cluster
+
+
+def serial_slices(product: Product, config: TileConfig, target: Target) -> int:
+    """The slices of a serial split: `split_k`, or as many as fit one wave.
+
+    A slice waits for the one before it. Within one wave, that is in a CTA with a lower number,
+    which the GPU has started already. In a second wave, CTA 0 would wait for a later CTA, which
+    never starts if other work holds some SMs. Stream-K, too, shares tiles only in its first wave.
+    """
+    tiles = math.prod(_padded_tile_counts(product, config)) * product.batch
+    room = _wave(config, target) // max(1, tiles)
+    return max(1, min(config.split_k, k_tiles(product, config), room))
+
+
 def schedule(product: Product, config: TileConfig, target: Target) -> Plan:
     """For the persistent scheduler or, if the config reduces in the kernel, the stream-K one."""
     along_n, log_swizzle = raster(product, config)
     cluster_m, cluster_n = config.cluster
     cluster = cluster_m * cluster_n
-    tiles_m, tiles_n = tile_counts(product, config)
-    tiles_m = round_up(tiles_m, cluster_m << log_swizzle)
-    tiles_n = round_up(tiles_n, cluster_n << log_swizzle)
+    tiles_m, tiles_n = _padded_tile_counts(product, config)
     batch = product.batch * slices(product, config)
     tiles = tiles_m * tiles_n * batch
     # "Major" is the axis along which tiles are walked.
     major, minor = (cluster_n, cluster_m) if along_n else (cluster_m, cluster_n)
     lines = (tiles_n if along_n else tiles_m) // major
-    wave = target.resident_clusters(cluster) * cluster
+    wave = _wave(config, target)
     length = (wave if config.reduces_in_kernel else min(wave, tiles)) // minor
     grid = (minor, length, 1) if along_n else (length, minor, 1)
     fields: dict[str, Value] = {
@@ -125,6 +149,6 @@ def schedule(product: Product, config: TileConfig, target: Target) -> Plan:
         streamed = tiles - max(0, tiles // wave - 1) * wave
         fields |= _stream_fields(tiles, streamed, depth, wave, cluster, lines)
         return Plan(grid, fields, streamed)
-    splits = min(config.split_k, target.sm_count, depth)
+    splits = serial_slices(product, config, target)
     fields |= _split_fields(tiles, depth, splits, cluster)
     return Plan(grid, fields, tiles if splits > 1 else 0)

@@ -172,7 +172,8 @@ def test_splits_in_the_kernel_really_split_and_repeat_bit_for_bit(config):
         each[...] = generator.standard_normal(each.shape)
     results = []
     for seed in range(3):
-        with device_for(config, mode="shuffled", seed=seed) as device:
+        sm_count = 4 if config.split == "stream" else 24  # Serial slices must fit one wave.
+        with device_for(config, mode="shuffled", seed=seed, sm_count=sm_count) as device:
             results.append(run_product(device, config, a, [b]))
     np.testing.assert_allclose(results[0].sums, expected(a, [b]), atol=1e-3)
     for result in results:

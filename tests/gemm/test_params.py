@@ -14,6 +14,7 @@ from cutlass_fuse.dtypes import DType
 from cutlass_fuse.emulator import tensor_map
 from cutlass_fuse.gemm.packing import fast_divmod, fast_divmod_u64
 from cutlass_fuse.gemm.params import gemm_launch, scratch_bytes
+from cutlass_fuse.gemm.scheduler import serial_slices
 from cutlass_fuse.gemm.target import target_for
 from cutlass_fuse.gemm.template import template_for
 from cutlass_fuse.gemm.tiling import raster
@@ -91,7 +92,7 @@ def test_scheduler_params_and_grid(host, split):
             *(target.sm_count, target.resident_clusters(config.cluster[0] * config.cluster[1])),
             1 << raster(product, config)[1],
             ("auto", "m", "n").index(config.raster),
-            config.split_k,
+            serial_slices(product, config, target),
             {None: 0, "serial": 2, "stream": 3}[split],
         ]
         answer = Answer()
