@@ -48,7 +48,7 @@ class Clocks:
             np.maximum(row, clock, out=row)
 
     def fence(self, warps: list[int]) -> None:
-        """Orders later bulk loads after the reads in this block that the warps are ordered after."""
+        """Orders later bulk loads after every read in this block that the warps know of."""
         for warp in warps:
             row = self.known[warp]
             row[self.first_fenced : self.first_mbarrier] = row[self.first_warp : self.first_engine]
