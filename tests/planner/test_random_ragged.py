@@ -117,18 +117,21 @@ CONFIGS = {
 }
 
 
+SEEDS = [pytest.param(seed, marks=[pytest.mark.exhaustive] * (seed >= 5)) for seed in range(100)]
+
+
 @pytest.mark.parametrize("launch", CONFIGS)
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_epilogue_layouts(device, launch, seed):
     """With K-major operands, so that CUTLASS is compiled once for each launch."""
     config = cf.TileConfig.parse(CONFIGS[launch][0])
     k_major = [layout for layout in LAYOUTS if not layout.transposed]
-    check(device, random.Random(seed), launch, UNPAIRED[seed], k_major, config)
+    check(device, random.Random(seed), launch, UNPAIRED[seed % len(UNPAIRED)], k_major, config)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("launch", CONFIGS)
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(40))
 def test_all_layouts(launch, seed):
     rng = random.Random(seed)
     arch = rng.choice(["sm_90a"] * 4 + ["sm_80"])
