@@ -1,14 +1,16 @@
 """What only a real GPU can show, and the test helper that takes the other tests there."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
 import cutlass_fuse as cf
-from cutlass_fuse.runtime import driver, torch_adapter
-from support import devices
-from support.fake_cuda import fake_gpus, fake_torch
+from cutlass_fuse.runtime import driver
+from support.configs import PINGPONG
 from support.reference import exact, matches, random_array
+from support.rehearsal import StandInGpu, rehearsing
 
 X, W = random_array((16, 4096)), random_array((256, 4096), seed=1)
 PRODUCT = exact(X) @ exact(W).T
@@ -21,23 +23,28 @@ def test_the_helper_keeps_strides_alignment_and_overlaps():
     whole = random_array((12, 40), "f32")
     expected = exact(whole)
     expected[1:9, 1:9] += expected[:8, 20:28].T.copy()
-    with fake_gpus() as gpus, fake_torch(gpus) as tensor:
-
-        class Gpu(devices.Gpu):
-            def tensor(self, array):
-                if isinstance(array, torch.Tensor) and array.dtype == torch.uint8:
-                    array = torch_adapter.to_numpy(array)
-                return tensor(array)
-
-        gpu = Gpu(driver.gpu(0))
+    with rehearsing() as cuda, StandInGpu(driver.gpu(0)).opened(sm_count=2) as gpu:
         assert matches(gpu.run(function, whole[::-1], whole), whole[::-1] + exact(whole))
         corner = whole[1:9, 1:9]
         gpu.run(function, corner, whole[:8, 20:28].T, out=corner)
-        assert len(gpu.launches) == len(gpus.cuda.launches) == 2
+        assert len(gpu.launches) == len(cuda.launches) == 2
     assert matches(whole, expected)
 
 
+def test_on_a_gpu_too_a_block_runs_several_tiles():
+    x, w = random_array((520, 64)), random_array((136, 64), seed=1)
+    with rehearsing() as cuda:
+        with StandInGpu(driver.gpu(0)).opened(sm_count=2) as gpu:
+            assert matches(gpu.run(product.with_config(PINGPONG), x, w), exact(x) @ exact(w).T)
+        assert math.prod(cuda.launches[-1].record.grid) == 2
+        assert driver.gpu(0).target.sm_count == 132
+
+
+needs_torchs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA in torch")
+
+
 @pytest.mark.gpu
+@needs_torchs_cuda
 def test_torchs_graphs_replay_with_new_data_and_new_masks(device):
     function = cf.fuse(lambda x, w: (x @ w.T, cf.dropout(x @ w.T, 0.5)), split_k=4)
     x, w = device.tensor(X), device.tensor(W)
@@ -56,6 +63,7 @@ def test_torchs_graphs_replay_with_new_data_and_new_masks(device):
 
 
 @pytest.mark.gpu
+@needs_torchs_cuda
 def test_side_streams_are_ordered_and_not_waited_for(device):
     x, w, stream = device.tensor(X), device.tensor(W), torch.cuda.Stream()
     product(x.neg().neg(), w)

@@ -2,21 +2,38 @@
 
 import ctypes
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
 
-ON_GPU = False  # `pytest --gpu` sets it
+LOSSES_TO_A_SKIP = 3
+
+
+@dataclass
+class Session:
+    """What pytest's options ask for, and what has become of this process's GPU."""
+
+    gpu: type | None = None  # `Gpu`, with --gpu
+    tensor_core_rounding: bool = False
+    culprits: Path | None = None  # a line for each time that a config lost a process its GPU
+    has_lost_gpu: bool = False
+
+
+SESSION = Session()
 
 
 @contextmanager
 def open_device(arch="sm_90a", sm_count=4, **settings):
-    """Settings are `cf.emulate`'s. A GPU ignores them, but skips tests of another mainloop."""
+    """Settings are `cf.emulate`'s. A GPU takes only `sm_count`, and skips tests of another
+    mainloop. Plans for few SMs take each block through several tiles, even on small problems."""
     import cutlass_fuse as cf
 
-    if not ON_GPU:
+    if SESSION.gpu is None:
+        settings.setdefault("tensor_core_rounding", SESSION.tensor_core_rounding)
         with cf.emulate(arch, sm_count=sm_count, **settings) as emulated:
             yield Emulated(emulated)
         return
@@ -25,7 +42,8 @@ def open_device(arch="sm_90a", sm_count=4, **settings):
         pytest.fail("--gpu was given, and there is no GPU")
     if gpu.target.is_hopper != cf.runtime.target_of(arch).is_hopper:
         pytest.skip(f"needs {arch}")
-    yield Gpu(gpu)
+    with SESSION.gpu(gpu).opened(sm_count) as opened:
+        yield opened
 
 
 class Emulated:
@@ -53,31 +71,81 @@ class Emulated:
 class Gpu(Emulated):
     def __init__(self, raw):
         self.raw = raw
-        self.target = raw.target
         self.launches = []
+        self._running = []
+
+    @property
+    def target(self):
+        return self.raw.target
+
+    @contextmanager
+    def opened(self, sm_count):
+        from cutlass_fuse.runtime import Executable, forget_plans
+
+        def recording(executable, values, stream, run=Executable.run):
+            if not executable.device.emulated:
+                self._note(executable.plan.kernels)
+            run(executable, values, stream)
+
+        target = self.target if sm_count is None else self.target.with_sms(sm_count)
+        forget_plans()
+        try:
+            with (
+                mock.patch.object(self.raw, "target", target),
+                mock.patch.object(Executable, "run", recording),
+            ):
+                yield self
+        finally:
+            forget_plans()
+            self._wait()
+
+    def _note(self, kernels):
+        """A config that keeps losing the GPU would use up the time of all other tests."""
+        configs = [str(kernel.config) for kernel in kernels if hasattr(kernel, "config")]
+        if SESSION.culprits is not None and SESSION.culprits.exists():
+            culprits = SESSION.culprits.read_text().split()
+            for config in configs:
+                if culprits.count(config) >= LOSSES_TO_A_SKIP:
+                    pytest.skip(f"{config} has lost the GPU {LOSSES_TO_A_SKIP} times")
+        self.launches += kernels
+        self._running += configs
+
+    def _wait(self):
+        """Unlike torch's waits, this one ends if a kernel hangs. It says which configs ran."""
+        from cutlass_fuse.runtime.device import DeviceFault
+        from cutlass_fuse.tuning.trials import blaming
+
+        if SESSION.has_lost_gpu:
+            return
+        running, self._running = list(dict.fromkeys(self._running)), []
+        try:
+            with blaming(", ".join(running) or "this test"):
+                self.raw.synchronize()
+        except DeviceFault:
+            SESSION.has_lost_gpu = True
+            if SESSION.culprits is not None:
+                with SESSION.culprits.open("a") as file:
+                    file.write("".join(f"{config}\n" for config in running))
+            raise
 
     def run(self, function, *args, **kwargs):
         from cutlass_fuse.frontend.trees import leaves, map_leaves
-        from cutlass_fuse.runtime import Executable
         from cutlass_fuse.runtime.torch_adapter import to_numpy
 
         arrays = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, np.ndarray)]
-        mirror = Mirror(arrays, self.tensor)
+        mirror = Mirror(arrays, self._upload)
         moved_args, moved_kwargs = map_leaves(mirror.view, (args, kwargs))
-        launch = Executable.run
-
-        def recording(executable, values, stream):
-            self.launches += executable.plan.kernels
-            launch(executable, values, stream)
-
-        with mock.patch.object(Executable, "run", recording):
-            results = function(*moved_args, **moved_kwargs)
+        results = function(*moved_args, **moved_kwargs)
+        self._wait()
         if kwargs.get("out") is not None:
             mirror.write_back()
             return kwargs["out"]
         return map_leaves(lambda x: to_numpy(x.cpu()) if hasattr(x, "cpu") else x, results)
 
     def tensor(self, array):
+        return self._upload(array)
+
+    def _upload(self, array):
         return super().tensor(array).to(f"cuda:{self.raw.ordinal}")
 
 

@@ -12,6 +12,25 @@ from support.configs import COOPERATIVE, PINGPONG
 from support.fake_cuda import fake_gpus
 
 
+def run_graphs_on_the_clock(cuda):
+    """From now on, the kernels of graphs only move the clock, and copies move it too. Gives the
+    list to which each replay adds its launches."""
+    replayed = []
+
+    def replay(graph, stream, real=cuda.cuGraphLaunch):
+        first = len(cuda.launches)
+        with mock.patch.object(cuda.devices[0], "launch"):
+            real(graph, stream)
+        replayed.append(cuda.launches[first:])
+
+    def copy(*arguments, real=cuda.cuMemcpyDtoDAsync):
+        cuda.seconds += arguments[2] / 1e12
+        real(*arguments)
+
+    cuda.cuGraphLaunch, cuda.cuMemcpyDtoDAsync = replay, copy
+    return replayed
+
+
 @contextmanager
 def racing_gpu(folder, candidates=(PINGPONG, COOPERATIVE), **options):
     """Kernels run in the emulator, except in graphs, where they only move the clock.
@@ -29,29 +48,15 @@ def racing_gpu(folder, candidates=(PINGPONG, COOPERATIVE), **options):
         mock.patch.object(race, "time", SimpleNamespace(monotonic=lambda: gpus.cuda.seconds)),
     ):
         cuda, times = gpus.cuda, {PINGPONG: 100.0, COOPERATIVE: 80.0}
-        gpu = SimpleNamespace(gpus=gpus, cuda=cuda, microseconds=times, replayed=[])
-        replay = cuda.cuGraphLaunch
+        replayed = run_graphs_on_the_clock(cuda)
+        gpu = SimpleNamespace(gpus=gpus, cuda=cuda, microseconds=times, replayed=replayed)
 
         def duration(run):
             config = COOPERATIVE if run.record.cluster != (1, 1, 1) else PINGPONG
             outlier = 2 if generator.random() < 0.002 else 1
             return times[config] * 1e-6 * generator.normal(1, 0.01) * outlier
 
-        def replay_clock_only(graph, stream):
-            first = len(cuda.launches)
-            with mock.patch.object(cuda.devices[0], "launch"):
-                replay(graph, stream)
-            gpu.replayed.append(cuda.launches[first:])
-
-        def copy(*arguments, real=cuda.cuMemcpyDtoDAsync):
-            cuda.seconds += arguments[2] / 1e12
-            real(*arguments)
-
-        cuda.duration, cuda.cuGraphLaunch, cuda.cuMemcpyDtoDAsync = (
-            duration,
-            replay_clock_only,
-            copy,
-        )
+        cuda.duration = duration
         yield gpu
         if not (cuda.sticky or cuda.hangs):
             assert not cuda.refusals
