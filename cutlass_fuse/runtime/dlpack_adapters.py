@@ -1,4 +1,4 @@
-"""CuPy and JAX arrays, which cross through DLPack. Each is imported only once the user has."""
+"""CuPy and JAX arrays. Each is imported only once the user has."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from cutlass_fuse.dtypes import as_dtype
+from cutlass_fuse.dtypes import DType, as_dtype
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.runtime import dlpack
 from cutlass_fuse.runtime.library import Array, GpuLibrary, Site, strided_spec
@@ -22,21 +22,15 @@ if TYPE_CHECKING:
     from cutlass_fuse.runtime.driver import CudaDevice
 
 
-class _DLPackSite(Site):
+class _StreamSite(Site):
     def __init__(self, ordinal: int, stream: int) -> None:
         from cutlass_fuse.runtime.driver import gpu
 
         self.device = self._gpu = gpu(ordinal)
         self._stream = stream
-        self._capsules: list[object] = []
 
     def stream(self) -> int:
         return self._stream
-
-    def borrow(self, array: Array, written: bool) -> tuple[TensorSpec, int] | None:
-        spec, address, capsule = dlpack.export(array, self._stream)
-        self._capsules.append(capsule)
-        return None if spec is None else (spec, address)
 
     def _adopt(self, array: Array, spec: TensorSpec) -> tuple[Array, int]:
         borrowed = self.borrow(array, written=True)
@@ -45,7 +39,16 @@ class _DLPackSite(Site):
         return array, borrowed[1]
 
 
-class _CuPySite(_DLPackSite):
+def _cupy_spec(array: Array) -> TensorSpec | None:
+    return strided_spec(array.shape, array.dtype, array.strides, array.data.ptr)
+
+
+def _copyable(array: Array) -> Array:
+    """CuPy holds fp8 but has no kernels for it, so it copies those as bytes."""
+    return array.view("uint8") if as_dtype(array.dtype) in (DType.e4m3, DType.e5m2) else array
+
+
+class _CuPySite(_StreamSite):
     """CuPy's pool orders reuse by stream, but knows nothing of graphs."""
 
     # A graph may be replayed at any later time, and nothing says when it is gone.
@@ -54,9 +57,14 @@ class _CuPySite(_DLPackSite):
     def __init__(self, ordinal: int) -> None:
         self._cupy = sys.modules["cupy"]
         self._scope = ExitStack()
-        # CuPy exports and allocates on its current device, whose current stream is the caller's.
+        # CuPy allocates on its current device, whose current stream is the caller's.
         self._scope.enter_context(self._cupy.cuda.Device(ordinal))
         super().__init__(ordinal, self._cupy.cuda.get_current_stream().ptr)
+
+    def borrow(self, array: Array, written: bool) -> tuple[TensorSpec, int] | None:
+        # Not through DLPack: CuPy does not export fp8, and on its own stream has nothing to order.
+        spec = _cupy_spec(array)
+        return None if spec is None else (spec, array.data.ptr)
 
     def allocate(self, spec: TensorSpec) -> tuple[Array, int]:
         return self._adopt(self._cupy.empty(spec.shape, spec.dtype.numpy), spec)
@@ -82,8 +90,7 @@ class CuPy(GpuLibrary):
         return dlpack.place_of(array)
 
     def spec(self, array: Array) -> TensorSpec:
-        spec = strided_spec(array.shape, array.dtype, array.strides, array.data.ptr)
-        return spec or TensorSpec(array.shape, array.dtype)
+        return _cupy_spec(array) or TensorSpec(array.shape, array.dtype)
 
     def site(self, ordinal: int) -> Site:
         return _CuPySite(ordinal)
@@ -98,12 +105,14 @@ class CuPy(GpuLibrary):
         return super().draw_seeds(count, like)
 
     def full(self, scalar: NDArray[Any], like: Array) -> Array:
+        value = _copyable(scalar)
         with like.device:
-            return sys.modules["cupy"].full((), scalar.item(), scalar.dtype)
+            array = sys.modules["cupy"].full((), value.item(), value.dtype)
+        return array if value is scalar else array.view(scalar.dtype)
 
     def assign(self, out: Array, value: Array) -> None:
         with out.device:
-            out[...] = value
+            _copyable(out)[...] = _copyable(value)
 
 
 class _Pending:
@@ -124,7 +133,7 @@ class _Pending:
         return self._array.__dlpack__(stream=stream)
 
 
-class _JaxSite(_DLPackSite):
+class _JaxSite(_StreamSite):
     """JAX shows no stream of its own, and reuses memory in the order of that one alone.
 
     So kernels run on the default stream, and a thread holds their arrays until they have ended.
@@ -139,6 +148,12 @@ class _JaxSite(_DLPackSite):
         (self._place,) = (each for each in devices if each.local_hardware_id == ordinal)
         self._scope = ExitStack()
         self._event = self._scope.enter_context(self._gpu.event())
+        self._capsules: list[object] = []
+
+    def borrow(self, array: Array, written: bool) -> tuple[TensorSpec, int] | None:
+        spec, address, capsule = dlpack.export(array, self._stream)
+        self._capsules.append(capsule)
+        return None if spec is None else (spec, address)
 
     def allocate(self, spec: TensorSpec) -> tuple[Array, int]:
         # JAX would otherwise allocate 32 bits for each of an argmax's 64.

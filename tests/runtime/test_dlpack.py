@@ -1,12 +1,14 @@
 """CuPy and JAX: stand-in arrays through the stand-in driver, and the real JAX on the CPU."""
 
 import gc
+import sys
 import weakref
 
 import numpy as np
 import pytest
 
 import cutlass_fuse as cf
+from cutlass_fuse.dtypes import as_dtype
 from cutlass_fuse.runtime import dlpack, driver
 from cutlass_fuse.runtime.dlpack_adapters import _JaxSite
 from support.configs import PINGPONG, SERIAL_SPLIT
@@ -54,7 +56,6 @@ def test_cupy_on_its_device_and_stream(gpus, cupy_array):
     assert type(result) is type(arrays[0]) and matches(result.host, EXPECTED)
     assert matches(residual(*arrays, out=arrays[2]).host, EXPECTED)
     assert [(run.device, run.stream) for run in gpus.cuda.launches] == [(1, stream), (1, 0)]
-    assert arrays[0].exports == [stream, 1]
     assert gpus.ordinal == 0
 
 
@@ -62,6 +63,32 @@ def test_cupy_with_negative_strides_and_a_host_scalar(cupy_array):
     x, out = cupy_array(VECTOR), cupy_array(VECTOR)
     scaled(x[::-1], np.array(2, np.float32), out=out[:, ::-1])
     assert matches(out.host, exact(VECTOR)[::-1, ::-1] * 2)
+
+
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
+def test_cupy_with_fp8_which_it_neither_exports_nor_computes(cupy_array, monkeypatch, dtype):
+    host, scale = random_array((5, 24), dtype), np.array(0.5, as_dtype(dtype).numpy)
+    x, out = cupy_array(host), cupy_array(host)
+    cupy, kind = sys.modules["cupy"], type(x)
+    copy, full = kind.__setitem__, cupy.full
+
+    def copy_bytes(self, index, value):
+        assert self.dtype == value.dtype == np.uint8
+        copy(self, index, value)
+
+    def full_of_bytes(shape, value, dtype):
+        assert dtype == np.uint8
+        return full(shape, value, dtype)
+
+    monkeypatch.setattr(kind, "__dlpack__", lambda *_, **__: pytest.fail("CuPy would refuse"))
+    monkeypatch.setattr(kind, "__setitem__", copy_bytes)
+    monkeypatch.setattr(kind, "view", lambda self, to: kind(self.host.view(to)), raising=False)
+    monkeypatch.setattr(cupy, "full", full_of_bytes)
+    halved = cf.fuse(lambda x, scale: (x.float() * scale.float()).to(x.dtype))
+    expected = exact((exact(host) / 2).astype(host.dtype))
+    assert np.array_equal(exact(halved(x, scale).host), expected)
+    halved(x[::-1], scale, out=out[:, ::-1])
+    assert np.array_equal(exact(out.host), expected[::-1, ::-1])
 
 
 def test_a_graph_captured_under_cupy_keeps_its_workspace(gpus, cupy_array):
