@@ -33,7 +33,20 @@ FUNCTIONS: weakref.WeakValueDictionary[str, FusedFunction] = weakref.WeakValueDi
 _SERIAL_NUMBERS = itertools.count()
 
 
-class FusedFunction:
+class _HidesGet(type):
+    """Up to torch 2.11, Dynamo takes any attribute whose type has a `__get__` written in Python
+    for a class's descriptor, and so breaks the graph at `self.act = cf.fuse(f)`.
+
+    This shows it the same function in a built-in wrapper, except for `_FusedInClass`.
+    """
+
+    @property
+    def __get__(cls) -> Any:
+        get = vars(FusedFunction)["__get__"]
+        return get if cls is _FusedInClass else get.__call__
+
+
+class FusedFunction(metaclass=_HidesGet):
     """A function that runs as fused kernels. `cf.fuse` makes one."""
 
     def __init__(
@@ -50,6 +63,8 @@ class FusedFunction:
         FUNCTIONS[self.handle] = self
         self._binder = Binder(function, trace_options, options, _with_winners)
         self._owns_out = _has_parameter(function, "out")
+        if _has_parameter(function, "self"):  # `Layer.forward = cf.fuse(f)` calls no __set_name__.
+            self._mark_as_method()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs where the data is. `out=` takes a tensor to write, or a tuple of them."""
@@ -176,7 +191,15 @@ class FusedFunction:
                 given, out, lambda resize: self.bind(resize(args), resize(kwargs)), m, arch
             )
 
+    def _mark_as_method(self) -> None:
+        if type(self) is FusedFunction:
+            self.__class__ = _FusedInClass
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._mark_as_method()
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
+        self._mark_as_method()
         return self if instance is None else FusedMethod(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -201,6 +224,10 @@ class FusedFunction:
 
     def __repr__(self) -> str:
         return f"<fused function {self._name}>"
+
+
+class _FusedInClass(FusedFunction):
+    """A `FusedFunction` that is known to be an attribute of a class."""
 
 
 class FusedMethod:
@@ -235,7 +262,8 @@ class FusedMethod:
         )
 
     def __hash__(self) -> int:
-        return hash((self.__func__, id(self.__self__)))
+        # Dynamo hashes one on which it has not yet run `__init__`.
+        return hash((vars(self).get("__func__"), id(vars(self).get("__self__"))))
 
 
 @overload

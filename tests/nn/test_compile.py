@@ -152,6 +152,42 @@ def test_a_fused_method_runs_outside_the_graph(backend):
     assert same_gradients(torch.compile(model, backend=backend), model, randn(3, 8))
 
 
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("forward", lambda self, x: (x @ self.weight.T).tanh()),
+        ("forward", lambda layer, x: (x @ layer.weight.T).tanh()),
+        ("project", lambda self, x: (x @ self.weight.T).tanh()),
+        pytest.param(
+            "project",
+            lambda layer, x: (x @ layer.weight.T).tanh(),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo needs `self`"),
+        ),
+    ],
+)
+def test_a_fused_function_that_is_given_to_a_class_later_is_a_method(backend, name, method):
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return self.project(x)
+
+    setattr(Layer, name, cf.fuse(method))
+    model, x = torch.nn.Sequential(Layer(8, 4, bias=False)).double(), randn(3, 8)
+    assert matches(torch.compile(model, backend=backend)(x), method(model[0], x))
+
+
+def test_a_fused_function_that_a_module_holds_stays_in_the_graph(backend):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fused = cf.fuse(swiglu)
+
+        def forward(self, *args):
+            return self.fused(*args)
+
+    compiled = torch.compile(Block(), backend=backend, fullgraph=True)
+    assert same_gradients(compiled, swiglu, *arguments(3, 5))
+
+
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
