@@ -13,7 +13,7 @@ from cutlass_fuse.frontend import Argument, Seed, Trace, TraceOptions
 from cutlass_fuse.frontend.locations import caller
 from cutlass_fuse.frontend.trees import leaves
 from cutlass_fuse.planner import Options
-from cutlass_fuse.runtime import Device, Runner
+from cutlass_fuse.runtime import DeviceInfo, Runner
 from cutlass_fuse.runtime.bounded import store
 from cutlass_fuse.runtime.library import Array, describe, library_of
 from cutlass_fuse.runtime.placement import find_placement
@@ -87,7 +87,7 @@ class Binder:
         function: Callable[..., Any],
         trace_options: TraceOptions,
         options: Options,
-        tuned: Callable[[Options, Device], Options],
+        tuned: Callable[[Options, DeviceInfo], Options],
     ) -> None:
         self._function = function
         self._trace_options = trace_options

@@ -23,9 +23,9 @@ from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.problem import GemmUniversalMode
 from cutlass_fuse.ir.nodes import Fusion
 from cutlass_fuse.planner import Options, Plan
-from cutlass_fuse.runtime import Device, Problem
+from cutlass_fuse.runtime import DeviceInfo, Problem
 from cutlass_fuse.runtime.call import lent
-from cutlass_fuse.runtime.placement import device_for
+from cutlass_fuse.runtime.placement import device_for, planned_device
 from cutlass_fuse.signature import NotPlainError
 
 # A compiled torch graph can hold a string, but not a function.
@@ -136,7 +136,7 @@ class FusedFunction(metaclass=_HidesGet):
         """What `plan` plans, to be planned under other options."""
         with _located():
             bound, out = self._bind_with_out(args, kwargs)
-            return bound.runner.problem(bound.operands, device_for(bound.operands, arch), out)
+            return bound.runner.problem(bound.operands, planned_device(bound.operands, arch), out)
 
     def candidates(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> list[TileConfig]:
         """The configs that all its products allow, most promising for the largest first."""
@@ -170,7 +170,7 @@ class FusedFunction(metaclass=_HidesGet):
 
         with _located():
             bound, out = self._bind_with_out(args, kwargs)
-            device = device_for(bound.operands, None)
+            device = device_for(bound.operands)
             problem = bound.runner.problem(bound.operands, device, out)
             with lent(bound.operands) as (addresses, stream):
                 seconds = tuner.BUDGET if budget is None else budget
@@ -327,7 +327,7 @@ def _given(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _with_winners(options: Options, device: Device) -> Options:
+def _with_winners(options: Options, device: DeviceInfo) -> Options:
     from cutlass_fuse.tuning.store import lookup
 
     return replace(options, tuned=lookup(device.name, device.target, options.mode, options.split_k))

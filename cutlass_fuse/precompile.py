@@ -16,7 +16,7 @@ from cutlass_fuse.ir.val_graph import axes_of
 from cutlass_fuse.planner.kernels import Kernel, compile_all
 from cutlass_fuse.runtime import Problem
 from cutlass_fuse.runtime.library import describe, element_spec
-from cutlass_fuse.runtime.placement import device_for, target_of
+from cutlass_fuse.runtime.placement import planned_device, target_of
 from cutlass_fuse.runtime.upload import LARGE, SMALL, upload_binary
 from cutlass_fuse.specs import TensorSpec
 
@@ -31,7 +31,7 @@ def precompile(
     arch: str | None,
 ) -> int:
     """`rebind` binds the call again, with its arguments passed through a function."""
-    device, target = device_for(given.operands, arch), target_of(arch, given.operands)
+    device, target = planned_device(given.operands, arch), target_of(arch, given.operands)
     problem = given.runner.problem(given.operands, device, out)
     kernels: dict[str, Kernel] = {}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.ir.autodiff import Derivative
 from cutlass_fuse.planner import Options
-from cutlass_fuse.runtime import Device, Runner, current_emulation, using_emulation
+from cutlass_fuse.runtime import DeviceInfo, Runner, current_emulation, using_emulation
 
 
 class _Item:
@@ -30,7 +30,7 @@ class _Item:
             self._runners[seeded] = Runner(fusion, Options(), self._choose_configs), targets
         return self._runners[seeded]
 
-    def _choose_configs(self, options: Options, device: Device) -> Options:
+    def _choose_configs(self, options: Options, device: DeviceInfo) -> Options:
         """A forced mode or split suits only the forward pass. A pinned config holds if legal."""
         if self._config is not None:
             return replace(options, tuned=lambda fingerprint, product: self._config)

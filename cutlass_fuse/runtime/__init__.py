@@ -1,6 +1,6 @@
 """Runs plans: on a GPU through the CUDA driver, in the emulator, or with NumPy."""
 
-from cutlass_fuse.runtime.device import Device, DriverError
+from cutlass_fuse.runtime.device import Device, DeviceInfo, DriverError
 from cutlass_fuse.runtime.emulation import (
     EmulatedDevice,
     current_emulation,
@@ -14,6 +14,7 @@ from cutlass_fuse.runtime.runner import Runner, forget_plans
 
 __all__ = [
     "Device",
+    "DeviceInfo",
     "DriverError",
     "EmulatedDevice",
     "Executable",

@@ -27,11 +27,16 @@ class DeviceFault(DriverError):
     """A kernel faulted or hangs. The GPU is of no more use to this process."""
 
 
-class Device(Protocol):
-    """Addresses and streams are plain integers. Only `write`, `read` and `synchronize` wait."""
+class DeviceInfo(Protocol):
+    """All that planning needs of a device. Tuned configs are stored under its name."""
 
     name: str
     target: Target
+
+
+class Device(DeviceInfo, Protocol):
+    """Addresses and streams are plain integers. Only `write`, `read` and `synchronize` wait."""
+
     emulated: bool
 
     def enter(self) -> bool:

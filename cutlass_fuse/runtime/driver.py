@@ -374,6 +374,19 @@ def gpu(ordinal: int) -> CudaDevice:
     return CudaDevice(ordinal)
 
 
+def is_idle() -> bool:
+    """Whether a driver is installed, and no GPU is in use here yet. Asking does not start CUDA."""
+    if gpu.cache_info().currsize:
+        return False
+    try:
+        status, context = cuda.cuCtxGetCurrent()
+    except RuntimeError:  # `cuda.bindings` found no libcuda to load.
+        return False
+    if status:
+        return bool(status == cuda.CUresult.CUDA_ERROR_NOT_INITIALIZED)
+    return not int(context)
+
+
 def current_ordinal() -> int:
     """The device of this thread's context, or 0 if it has none."""
     return int(_call(cuda.cuCtxGetDevice)) if int(_call(cuda.cuCtxGetCurrent)) else 0

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.target import Target, target_for
-from cutlass_fuse.runtime.device import Device
+from cutlass_fuse.runtime.device import Device, DeviceInfo
 from cutlass_fuse.runtime.emulation import current_emulation
 from cutlass_fuse.runtime.library import Array, Library, library_of
 from cutlass_fuse.runtime.numpy_adapter import NUMPY
@@ -70,20 +70,37 @@ def current_device() -> Device | None:
     return None if driver.unavailable_reason() else driver.gpu(driver.current_ordinal())
 
 
-def device_for(values: Sequence[Any], arch: str | None) -> Device | None:
-    """The device that a plan is made for: that of the arrays, or the current one, if of `arch`."""
+def device_for(values: Sequence[Any]) -> Device | None:
+    """The GPU of the arrays, or else the current device."""
     ordinal = find_placement(values).ordinal
     if ordinal is None:
+        return current_device()
+    from cutlass_fuse.runtime.driver import gpu
+
+    return gpu(ordinal)
+
+
+def _current_info() -> DeviceInfo | None:
+    """What `current_device` would give, but CUDA is not started for it."""
+    if emulated := current_emulation():
+        return emulated
+    from cutlass_fuse.runtime import driver, survey
+
+    return survey.first_gpu() if driver.is_idle() else current_device()
+
+
+def planned_device(values: Sequence[Any], arch: str | None) -> DeviceInfo | None:
+    """The device that a plan is made for: that of the arrays, or the current one, if of `arch`."""
+    device: DeviceInfo | None
+    if find_placement(values).ordinal is not None:
+        device = device_for(values)
+    else:
         try:
-            device = current_device()
+            device = _current_info()
         except FusionError:  # A GPU that is too old does not stop planning for another.
             if arch is None:
                 raise
             return None
-    else:
-        from cutlass_fuse.runtime.driver import gpu
-
-        device = gpu(ordinal)
     if device is None or (arch is not None and device.target.arch != target_for(arch).arch):
         return None
     return device
@@ -91,5 +108,5 @@ def device_for(values: Sequence[Any], arch: str | None) -> Device | None:
 
 def target_of(arch: str | None = None, values: Sequence[Any] = ()) -> Target:
     """The GPU at hand if it is of `arch`, or else that architecture's usual one."""
-    device = device_for(values, arch)
+    device = planned_device(values, arch)
     return target_for(arch or DEFAULT_ARCH) if device is None else device.target

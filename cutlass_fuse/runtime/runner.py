@@ -16,11 +16,11 @@ from cutlass_fuse.planner import Options, Plan
 from cutlass_fuse.runtime import checks
 from cutlass_fuse.runtime.bounded import store
 from cutlass_fuse.runtime.call import Call, borrow
-from cutlass_fuse.runtime.device import Device
+from cutlass_fuse.runtime.device import DeviceInfo
 from cutlass_fuse.runtime.emulation import current_emulation
 from cutlass_fuse.runtime.library import Array, GpuLibrary, Library, Site, describe, library_of
 from cutlass_fuse.runtime.numpy_adapter import EmulatedSite
-from cutlass_fuse.runtime.placement import DEFAULT_ARCH, Placement, device_for, find_placement
+from cutlass_fuse.runtime.placement import DEFAULT_ARCH, Placement, find_placement, planned_device
 from cutlass_fuse.runtime.problem import Problem
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Runner:
         self,
         fusions: Fusion | Sequence[Fusion],
         options: Options | None = None,
-        tuned: Callable[[Options, Device], Options] | None = None,
+        tuned: Callable[[Options, DeviceInfo], Options] | None = None,
     ) -> None:
         self.is_array = not isinstance(fusions, Fusion)
         self.fusions = (fusions,) if isinstance(fusions, Fusion) else tuple(fusions)
@@ -81,7 +81,7 @@ class Runner:
         return self._run(operands, out, like)
 
     def problem(
-        self, operands: Sequence[Any], device: Device | None, out: Sequence[Any] | None = None
+        self, operands: Sequence[Any], device: DeviceInfo | None, out: Sequence[Any] | None = None
     ) -> Problem:
         """Operands and `out` may be `TensorSpec`s."""
         inputs = [describe(operand) for operand in operands]
@@ -92,11 +92,11 @@ class Runner:
     def plan(
         self, operands: Sequence[Any], arch: str | None = None, out: Sequence[Any] | None = None
     ) -> Plan:
-        device = device_for(operands, arch)
+        device = planned_device(operands, arch)
         target = target_for(arch or DEFAULT_ARCH) if device is None else device.target
         return self.problem(operands, device, out).plan(target)
 
-    def _options(self, device: Device | None) -> Options:
+    def _options(self, device: DeviceInfo | None) -> Options:
         if self.tuned is None or device is None:
             return self.options
         return self.tuned(self.options, device)
