@@ -23,7 +23,7 @@ def check_machine(stage: Stage) -> bool:
         stage.run("nvidia-smi", ["nvidia-smi", "--query"], share=0.05)
     status = stage.run("doctor", [*stage.cutfuse(), "doctor"], share=0.25)
     health = stage.log("doctor")
-    if not re.search(r"^GPU +(?!none|PROBLEM)", health, re.MULTILINE):
+    if not re.search(r"^GPU +(?!none|PROBLEM)\S", health, re.MULTILINE):
         stage.problem(f"this needs a GPU, and the wheels of `scripts/gpu pack`:\n{health[-1500:]}")
         return False
     for line in health.splitlines():

@@ -45,7 +45,8 @@ def _profile(stage: Stage, step: str, rows: Sequence[Row], options: Sequence[str
     command = [*stage.cutfuse(), "profile", f"--suite={suite}", f"--output={output}", *options]
     winners = {"CUTFUSE_PROFILE_DIR": str(stage.folder / "profiles/tuned")}
     stage.run(step, command, winners, silence=_SILENCE_SECONDS)
-    return load_run(output) if output.exists() else None
+    run = load_run(output) if output.exists() else None
+    return run if run and run.gpu else None  # If the GPU has gone, its times are estimates.
 
 
 def _report(stage: Stage, result: "Result") -> None:
