@@ -108,11 +108,11 @@ class Stage:
         return [sys.executable, "-m", "cutlass_fuse.cli.main"]
 
     def _environment(self) -> dict[str, str]:
-        paths = [ROOT, SITE, ROOT / "tests", os.environ["PYTHONPATH"]]
+        paths = [ROOT, SITE, ROOT / "tests", os.environ.get("PYTHONPATH")]
         return {
             "CUTFUSE_CACHE_DIR": str(ROOT / ".cache"),
             **os.environ,
-            "PYTHONPATH": os.pathsep.join(map(str, paths)),
+            "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "PYTHONUNBUFFERED": "1",
         }
 
