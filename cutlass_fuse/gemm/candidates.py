@@ -26,9 +26,9 @@ _OTHERS = _configs(
     "128x128-pingpong-c2x1 128x192-pingpong-c2x1 128x208-pingpong-c2x1 64x128-pingpong "
     "128x128-cooperative 256x128-cooperative-c1x2 256x192-cooperative-c1x2"
 )
-# Accurate fp8 sums take a second set of accumulators.
+# Accurate fp8 and f32 sums take a second set of accumulators.
 _USUAL_PROMOTING = _configs("64x128-pingpong 128x128-cooperative-c2x1 128x192-cooperative-c2x1")
-_OTHERS_PROMOTING = _configs("64x128-pingpong-c2x1 128x128-cooperative")
+_OTHERS_PROMOTING = _configs("64x128-pingpong-c2x1 128x128-cooperative 128x256-cooperative-c2x1")
 _USUAL_GROUPED = _configs("64x128-pingpong 128x128-pingpong 128x256-cooperative")
 _USUAL_ARRAY = _configs("128x128-cooperative 128x256-cooperative")
 _OTHERS_RAGGED = _configs("128x128-pingpong-c1x2 256x128-cooperative-c1x2")
@@ -52,10 +52,11 @@ def _wide_tiles(
         ):
             return _USUAL_CROWDED, ()
         return _USUAL_MULTISTAGE, _OTHERS_MULTISTAGE
-    if product.in_array:
-        return _USUAL_ARRAY, _OTHERS_RAGGED
-    if product.offsets is not None:
-        return _USUAL_GROUPED, _OTHERS_RAGGED
+    if product.in_array or product.offsets is not None:
+        usual = _USUAL_ARRAY if product.in_array else _USUAL_GROUPED
+        if promotes(product):  # Only the first has room for the second set.
+            return usual[:1], usual[1:] + _OTHERS_RAGGED
+        return usual, _OTHERS_RAGGED
     if promotes(product):
         return _USUAL_PROMOTING, _OTHERS_PROMOTING
     return _USUAL, _OTHERS

@@ -1,7 +1,7 @@
 """Mode × dtype × layout × architecture × epilogue, from `cf.fuse` to results, against float64.
 
 By default every pair of the everyday values meets once. `-m exhaustive` runs the rest of the whole
-product, and then every candidate of some typical problems.
+product, and then every candidate of some typical problems. MMAs round as the GPU's do.
 """
 
 import itertools
@@ -12,7 +12,7 @@ import pytest
 
 import cutlass_fuse as cf
 from support.devices import open_device
-from support.reference import exact, matches, random_array
+from support.reference import FP8_SLACK, exact, matches, random_array
 
 Case = namedtuple("Case", "mode dtype layout arch epilogue")
 Mode = cf.GemmUniversalMode
@@ -134,16 +134,18 @@ def check(case, m, n, k, config=None):
     sizes = [(m, n, k), (264, 288, 48)] if case.mode == "array" else [(m, n, k)]
     items = [problem(case, *size) for size in sizes]
     *arguments, _ = map(list, zip(*items, strict=True)) if len(items) > 1 else items[0]
-    with open_device(case.arch, mode="shuffled") as device:
+    with open_device(case.arch, mode="shuffled", tensor_core_rounding=True) as device:
         function = function.with_config(config) if config else function
         results = device.run(function, *arguments)
         (gemm,) = device.plan(function, *arguments).gemms
     assert gemm.mode is MODES[case.mode] or config
     assert gemm.resources.spill_bytes == 0 or config
     assert gemm.template.paired == (case.epilogue == "gated")
+    factors = 2 if case.epilogue == "gated" else 1
+    slack = factors * FP8_SLACK if case.dtype == "e4m3" else 0
     for index, (_, _, b, r, acc) in enumerate(items):
         got = [each[index] for each in results] if len(items) > 1 else results
-        assert matches(got, reference(case.epilogue, acc * scale, exact(b), exact(r)))
+        assert matches(got, reference(case.epilogue, acc * scale, exact(b), exact(r)), slack)
 
 
 @pytest.mark.parametrize("case", list(parameters()))

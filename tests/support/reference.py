@@ -8,6 +8,9 @@ from cutlass_fuse.dtypes import as_dtype
 # What f32 arithmetic may lose before a result is rounded, relative to the reference's typical size:
 # sums of thousands of terms, the tensor cores' truncation, and the fast functions' 2^-20.
 ARITHMETIC = 2.0**-15
+# The `slack` of an fp8 product, whose MMAs keep 13 bits on Hopper and Ada. Up to four of them run
+# between promotions, and each loses a last bit in cutting its sum, and about one in its terms.
+FP8_SLACK = 4 * 2 * 2.0**-13
 
 
 def random_array(shape, dtype="bf16", seed=0, scale=1.0):
