@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -84,6 +85,9 @@ def _listed_as(name: str, arguments: dict[str, Any]) -> str:
         return "reciprocal"
     if name == "inner" and not all(x.ndim for x in arguments.values()):
         return "mul"
+    if name == "rms_norm" and (torch := sys.modules.get("torch")):  # torch 2.11 does not list it.
+        is_listed = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+        return name if is_listed else ""
     if name == "pad" and arguments.get("mode") in ("reflect", "replicate"):
         return f"{arguments['mode']}_pad{len(arguments['pad']) // 2}"
     return name

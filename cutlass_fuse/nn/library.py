@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch._functorch import config as functorch_config
+from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -62,7 +63,9 @@ def call_in_graph(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     )
 
     traced, extents = _trace_symbolically(signature, _sizes_of(tensors), integers, floats)
-    if traced.layout.seeds and wanted and torch.compiler.is_compiling() and _memory_budget() < 1:
+    # Not `torch.compiler.is_compiling()`, which in torch 2.11 holds only in code that Dynamo reads.
+    is_compiling = TracingContext.try_get() is not None
+    if traced.layout.seeds and wanted and is_compiling and _memory_budget() < 1:
         raise FusionError(
             "with an activation memory budget below 1, torch.compile may draw the seed of this "
             "`dropout` again for the backward pass, which would then use another mask",

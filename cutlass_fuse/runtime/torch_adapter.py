@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,11 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     dtype = as_dtype(tensor.dtype)
     bits = tensor.detach().resolve_neg().view(TORCH_DTYPES[_BITS[dtype.itemsize]])
     # `.numpy()` would fix the storage's size for good, and FSDP frees weights by resizing them.
-    return np.from_dlpack(bits).view(dtype.numpy)
+    array = np.from_dlpack(bits)
+    if not array.flags.writeable:  # torch 2.8 exports a DLPack too old to say that it is.
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return array.view(dtype.numpy)
 
 
 def from_numpy(array: NDArray[Any]) -> torch.Tensor:

@@ -241,6 +241,8 @@ def test_a_compiled_graph_runs_the_kernels(backend, device):
 @pytest.mark.parametrize("budget", [0.0, 0.5])
 @pytest.mark.parametrize("by_region", [False, True])
 def test_a_memory_budget_cannot_draw_a_second_mask(budget, by_region):
+    if by_region and not hasattr(torch.autograd.graph, "region_activation_memory_budget"):
+        pytest.skip("this torch has no budgets for regions")
     drop = cf.fuse(lambda x, seed: cf.dropout(x, seed=seed))
 
     @torch.compile(backend="aot_eager_decomp_partition", fullgraph=True)

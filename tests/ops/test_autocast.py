@@ -18,6 +18,7 @@ from support.opinfo import (
     map_tensors,
     refusal_kind,
     samples_of,
+    skip_mixed_addmv,
     some,
     spellings_of,
     tensors_in,
@@ -88,6 +89,8 @@ LEFT_OUT = ("__getitem__", "to", "norm.nuc")
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 @each_op(lambda info: info.full_name not in LEFT_OUT and next(cases(info), None))
 def test_dtypes(info, place):
+    if place == "cpu":
+        skip_mixed_addmv(info)
     function, compared = spellings_of(info)[0], 0
     for args, kwargs in cases(info):
         try:

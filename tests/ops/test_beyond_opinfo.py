@@ -117,6 +117,9 @@ def fp8_operands():
 
 @pytest.mark.parametrize(("left", "right"), [((), ()), ((1,), (1, 1)), ((16, 1), (1, 16))])
 def test_scaled_mm_takes_torchs_arguments_by_position(left, right):
+    if left == (16, 1) and torch.__version__ < "2.13":
+        pytest.skip("this torch has no scales for rows on a CPU")
+
     def function(a, b, scale_a, scale_b, bias):
         return torch._scaled_mm(a, b, scale_a, scale_b, bias, None, torch.bfloat16)
 

@@ -22,6 +22,7 @@ from support.opinfo import (
     names_of,
     refusal_kind,
     samples_of,
+    skip_mixed_addmv,
     some,
     spellings_of,
     tensors_in,
@@ -92,8 +93,10 @@ def verdict(info, spelling, args, kwargs, as_constants=False, place=lambda x: x)
             # Products of bytes are exact in i32, where torch's wrap.
             wide = map_tensors(torch.Tensor.int, (args, kwargs))
             expected = results_and_gradients(spelling, *wide)
-        elif info.name == "torch._scaled_mm":  # fp8 saturates, where torch's e5m2 overflows.
-            expected = [y.float().clamp(-57344, 57344).to(y.dtype) for y in expected[0]], []
+        elif info.name == "torch._scaled_mm":  # fp8 saturates, where torch's may overflow.
+            dtype = expected[0][0].dtype
+            wide = torch._scaled_mm(*args, **kwargs | {"out_dtype": torch.float32})
+            expected = [wide.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)], []
         agree(found, expected, spelling, args, kwargs, is_sum=bool(names_of(info) & SUMS))
     return "right"
 
@@ -165,7 +168,7 @@ def test_what_torch_rejects_is_refused(info):
         if is_documented_to_work(info, error):
             continue
         if any(x.ndim > 64 for x in tensors_in(args)):  # NumPy rejects these too.
-            with pytest.raises(RuntimeError):
+            with pytest.raises((RuntimeError, BufferError)):
                 function(*args, **kwargs)
             continue
         with describing(args, kwargs), pytest.raises(cf.FusionError) as caught:
@@ -177,6 +180,7 @@ def test_what_torch_rejects_is_refused(info):
 @each_op()
 def test_tensors_of_different_dtypes(info, count):
     """OpInfo gives all tensors of a sample one dtype. Here one of them has another."""
+    skip_mixed_addmv(info)
     spelling = spellings_of(info)[0]
     for dtype, other in [(torch.float32, torch.uint8), (torch.bfloat16, torch.float32)]:
         for args, kwargs in some(samples_of(info, dtype), count, info.name):

@@ -62,7 +62,10 @@ def forms_of(function):
     for schema in getattr(getattr(torch.ops.aten, name, None), "_schemas", {}).values():
         label = f"{name}.{schema.overload_name}".strip(".")
         is_torchscripts = not torch._C._dispatch_has_kernel(f"aten::{label}")
-        if not is_torchscripts and not any(argument.is_out for argument in schema.arguments):
+        # Older versions of torch have named tensors.
+        has_names = any(each.name in ("names", "out_dim") for each in schema.arguments)
+        has_out = any(each.is_out for each in schema.arguments)
+        if not (is_torchscripts or has_names or has_out):
             yield label, from_schema(schema)
 
 

@@ -149,3 +149,8 @@ def tensors_in(tree):
 
 def map_tensors(function, tree):
     return tree_map_only(torch.Tensor, function, tree)
+
+
+def skip_mixed_addmv(info):
+    if info.name == "addmv" and torch.__version__ < "2.13":
+        pytest.skip("this torch gives the vector's dtype for mixed ones, which later ones refuse")
