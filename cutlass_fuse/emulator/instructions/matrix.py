@@ -230,6 +230,7 @@ def _register_operand(
         clocks, warps = team.block.clocks, team.active_warps()
         clocks.release(warps, meeting := clocks.blank())
         clocks.acquire(warps, meeting)
+        clocks.fence(warps)  # It needs no proxy fence for that: the loads behind A have ended.
         numbers = _operand(registers(team), type_name, 16).reshape(64, -1)
         return lambda: numbers
 
