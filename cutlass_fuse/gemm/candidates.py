@@ -8,6 +8,7 @@ from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.cost import estimate_seconds
 from cutlass_fuse.gemm.legality import accepts, can_pair, check, multiplies, refusal
 from cutlass_fuse.gemm.problem import EpilogueCost, GemmUniversalMode, Product
+from cutlass_fuse.gemm.scheduler import serial_slices
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.gemm.template import is_k_major, promotes
 from cutlass_fuse.gemm.tiling import k_tiles, tile_counts
@@ -122,14 +123,20 @@ def _forced(
     mode: GemmUniversalMode | None,
     split_k: int | None,
 ) -> Iterator[TileConfig]:
-    """The same tiles, with K split as the user asked."""
+    """The same tiles, with K split as the user asked.
+
+    `split_k` alone gives a serial split if its slices fit one wave, and otherwise a parallel one.
+    """
     only_way = mode is None and split_k not in (None, 1) and not target.is_hopper
     for config in configs:
         if mode is GemmUniversalMode.GemmSplitKParallel or only_way:
             count = split_k or max(2, _filling_split(product, config, target).split_k)
             yield replace(config, split_k=count, split="parallel")
         elif split_k is not None:
-            yield replace(config, split_k=split_k, split="serial")
+            serial = replace(config, split_k=split_k, split="serial")
+            wanted = min(split_k, k_tiles(product, config))
+            fits = serial_slices(product, serial, target) == wanted
+            yield serial if fits or mode is not None else replace(serial, split="parallel")
         elif mode is None or config.split != "parallel":
             yield config
         else:

@@ -2,6 +2,7 @@
 
 from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.problem import EpilogueCost, Product
+from cutlass_fuse.gemm.scheduler import serial_slices
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.gemm.template import promotes, tile_k_bytes
 from cutlass_fuse.gemm.tiling import ceil_div, k_tiles, raster, slices, tile_counts
@@ -95,7 +96,7 @@ def estimate_seconds(
         epilogue = _epilogue_seconds(config, EpilogueCost(bytes_stored=4), target)
         extra = LAUNCH_SECONDS + 8 * parts * elements / target.bandwidth
     elif config.split_k > 1:
-        parts = min(config.split_k, depth)
+        parts = serial_slices(product, config, target)
         extra = _ZEROING_SECONDS + (parts - 1) * handover * ceil_div(tiles * parts, resident)
     busy = min(max(1, tiles * parts), resident)
     waves = ceil_div(tiles * parts, resident)

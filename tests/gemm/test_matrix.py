@@ -134,7 +134,8 @@ def check(case, m, n, k, config=None):
     sizes = [(m, n, k), (264, 288, 48)] if case.mode == "array" else [(m, n, k)]
     items = [problem(case, *size) for size in sizes]
     *arguments, _ = map(list, zip(*items, strict=True)) if len(items) > 1 else items[0]
-    with open_device(case.arch, mode="shuffled", tensor_core_rounding=True) as device:
+    sm_count = 16 if case.mode == "serial" else 4  # Serial slices must fit one wave.
+    with open_device(case.arch, sm_count, mode="shuffled", tensor_core_rounding=True) as device:
         function = function.with_config(config) if config else function
         results = device.run(function, *arguments)
         (gemm,) = device.plan(function, *arguments).gemms

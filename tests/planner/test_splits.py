@@ -52,3 +52,11 @@ def test_the_plan_says_when_fewer_slices_run_than_the_config_names(n, slices):
     plan = forcing(configs.SERIAL_SPLIT).plan(*specs, arch="sm_90a")
     assert len(plan.notes) == (slices < 3)
     assert all(f"{slices} of the 3 slices" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize(("n", "split"), [(4096, "serial"), (16384, "parallel")])
+def test_split_k_keeps_its_count(n, split):
+    specs = cf.TensorSpec((128, 4096), "bf16"), cf.TensorSpec((n, 4096), "bf16")
+    plan = cf.fuse(linear, split_k=3).plan(*specs, arch="sm_90a")
+    assert (plan.gemms[0].config.split, plan.gemms[0].config.split_k) == (split, 3)
+    assert not plan.notes
