@@ -20,10 +20,11 @@ from cutlass_fuse.ir.evaluator import evaluate
 
 def run_eagerly(name: str, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     values = list(trees.leaves((args, kwargs)))
-    if any(isinstance(value, Traced | HostNumber) for value in values):
+    # Tuples, since torch 2.8's Dynamo cannot read a union of types.
+    if any(isinstance(value, (Traced, HostNumber)) for value in values):
         raise escaped()
     torch = sys.modules.get("torch")
-    if torch and any(isinstance(x, torch.Tensor | torch.device | torch.dtype) for x in values):
+    if torch and any(isinstance(x, (torch.Tensor, torch.device, torch.dtype)) for x in values):
         return _run_in_torch(name, op, args, kwargs)
     return _run_in_numpy(op, args, kwargs)
 
@@ -52,7 +53,8 @@ def is_torch_tensor(value: Any) -> bool:
 def in_torch_terms(args: Any, kwargs: dict[str, Any]) -> Any:
     """The arguments, with NumPy arrays and dtypes of any spelling as torch's."""
     torch = sys.modules["torch"]
-    device = next((x.device for x in trees.leaves((args, kwargs)) if is_torch_tensor(x)), None)
+    devices = [x.device for x in trees.leaves((args, kwargs)) if is_torch_tensor(x)]
+    device = devices[0] if devices else None
 
     def converted(value: Any) -> Any:
         if isinstance(value, DType):

@@ -191,7 +191,7 @@ def test_the_gate_catches_what_is_planted(capsys, tmp_path, monkeypatch, plant, 
     assert finding in outcome.out
 
 
-def test_torchrun_ranks_share_the_work_and_merge_it(tmp_path, request):
+def test_torchrun_ranks_share_the_work_and_merge_it(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -217,7 +217,7 @@ def test_torchrun_ranks_share_the_work_and_merge_it(tmp_path, request):
             "-o",
             "run.json",
         ],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(request.config.rootpath)},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)},
         check=True,
     )
     names = [result.name for result in load_run(tmp_path / "run.json").results]

@@ -37,8 +37,8 @@ def sharded(model):
     return model
 
 
-def trained(model, x, target):
-    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+def trained(model, x, target, rate=0.5):
+    optimizer = torch.optim.SGD(model.parameters(), rate)
     for _ in range(3):
         optimizer.zero_grad()
         model(x, target).backward()
@@ -66,7 +66,9 @@ def worker(rank, rendezvous):
     model, x, target = Model(), torch.randn(12, 16), torch.randint(300, (12,))
     expected = trained(copy.deepcopy(model), x, target)
     for wrap in (nn.parallel.DistributedDataParallel, sharded):
-        found = trained(wrap(copy.deepcopy(model)), x[rank::2], target[rank::2])
+        # On CPUs, torch 2.8's FSDP adds the ranks' gradients and does not divide them.
+        rate = 0.25 if wrap is sharded and torch.__version__ < "2.9" else 0.5
+        found = trained(wrap(copy.deepcopy(model)), x[rank::2], target[rank::2], rate)
         torch.testing.assert_close(found, expected)
         print(wrap.__name__)
     refuses_a_dtensor()
@@ -74,18 +76,17 @@ def worker(rank, rendezvous):
 
 
 def test_two_processes_learn_what_one_does(tmp_path):
-    root = str(Path(cf.__file__).parents[1])
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": root}
+    path = os.pathsep.join([str(Path(cf.__file__).parents[1]), *sys.path])
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
     commands = [[sys.executable, __file__, rank, (tmp_path / "store").as_uri()] for rank in "01"]
     workers = [
         subprocess.Popen(c, env=environment, stdout=subprocess.PIPE, text=True) for c in commands
     ]
     try:
         for process in workers:
-            assert process.communicate(timeout=400)[0].split() == [
-                "DistributedDataParallel",
-                "sharded",
-            ]
+            lines = process.communicate(timeout=400)[0].splitlines()
+            ours = [line for line in lines if not line.startswith("[Gloo]")]
+            assert ours == ["DistributedDataParallel", "sharded"]
             assert process.returncode == 0
     finally:
         for process in workers:

@@ -158,6 +158,7 @@ def test_out_dtype_skips_a_rounding(bias_dtype):
     assert_same(cf.fuse(function)(b, x, w), (expected, expected))
 
 
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped_mm on a CPU")
 def test_both_names_of_grouped_mm():
     x, w = randn(16, 16).bfloat16(), randn(2, 16, 16).bfloat16()
     offsets = torch.tensor([8, 16], dtype=torch.int32)

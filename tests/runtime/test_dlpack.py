@@ -91,6 +91,16 @@ def test_cupy_with_fp8_which_it_neither_exports_nor_computes(cupy_array, monkeyp
     assert np.array_equal(exact(out.host), expected[::-1, ::-1])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
+def test_the_real_cupy_with_dtypes_that_numpy_lacks(dtype):
+    cupy, host = pytest.importorskip("cupy"), random_array((5, 24), dtype)
+    bits = f"u{host.itemsize}"
+    x = cupy.asarray(host.view(bits)).view(host.dtype)
+    negated = cf.fuse(lambda x: (-x.float()).to(x.dtype))(x[::-1])
+    assert np.array_equal(exact(negated.view(bits).get().view(host.dtype)), -exact(host)[::-1])
+
+
 def test_a_graph_captured_under_cupy_keeps_its_workspace(gpus, cupy_array):
     x, w = random_array((128, 768)), random_array((128, 768), seed=1)
     arrays, device, results = [cupy_array(each) for each in (x, w, R)], driver.gpu(0), []
