@@ -190,23 +190,22 @@ class Profiler:
 
     def _small_check(
         self, result: Result, workload: Workload, gemms: int, stack: ExitStack
-    ) -> Sibling | None:
+    ) -> list[Sibling]:
         """The workload at a small size and on few SMs, of the GPU or the emulator."""
         small = shrink(workload, self.target, gemms) if self.checks else None
         if small is None:
             result.check = "not checked against NumPy"
             result.check += " at a small size, since none traces" if self.checks else ""
-            return None
+            return []
         problem, arguments = small
         device: Device = self.device or EmulatedDevice(self.target.arch, "late", 0, _FEW_SMS, False)
         where = "in the emulator" if device.emulated else "on the GPU"
         result.check = f"checked against NumPy {where} at {' '.join(map(describe, arguments))}"
-        target = self.target.with_sms(_FEW_SMS)
-        return Sibling(
-            Scratch(stack, problem, Search(problem, target).plan().outputs, device), target
-        )
+        search = Search(problem, self.target.with_sms(_FEW_SMS))
+        scratch = partial(Scratch, stack, device=device)
+        return [Sibling(search, scratch), *Sibling.with_terms(search, scratch)]
 
-    def _rank(self, search: Search, small: Sibling | None) -> Tuning:
+    def _rank(self, search: Search, small: Sequence[Sibling]) -> Tuning:
         """Chooses by the cost model. An estimate is never stored as a winner."""
         tuning = Tuning(search.plan())
         pins: dict[store.Key, TileConfig] = {}
@@ -214,8 +213,8 @@ class Profiler:
             configs = self._configs(search, kernel)
             trials = [search.trial(number, key, config, pins) for config in configs]
             compile_trials(trials)
-            if small is not None:
-                small.vet(trials, self.progress)
+            for sibling in small:
+                sibling.vet(trials, self.progress)
             tuning.trials += trials
             if usable := [trial for trial in trials if trial.status == "ok"]:
                 bar = min(map(_estimate, usable)) * (1 + _ESTIMATE_MARGIN)

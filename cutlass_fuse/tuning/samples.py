@@ -18,6 +18,7 @@ _FLOPS = 2**35
 _ELEMENTS = 2**27
 _MOST_SECONDS = 4  # for the thinnest sample, past which there is none
 _MOST_SAMPLED = 2**22
+_FEWEST_TERMS = 8
 # From dense to thin: one position in each run of so many, and the fewest that an axis keeps.
 _DENSITIES = ((1, 1), (4, 32), (16, 32), (64, 32), (64, 4), (256, 4), (1024, 4), (2**31, 4))
 
@@ -70,28 +71,34 @@ def choose(value: Val, seconds: float = 1) -> Choice | None:
     return next(each for each in map(attempt, _DENSITIES) if each and takes(each, most))
 
 
+def _shows_tiles(value: Val) -> bool:
+    """Whether a sample of it would show a wrong tile. A few totals over many would not."""
+    has_product = any(isinstance(expr, nodes.MatmulOp) for expr in nodes.exprs_for([value]))
+    return not has_product or (value.numel >= _FEWEST_TERMS and choose(value) is not None)
+
+
 def with_terms(problem: Problem) -> Problem | None:
-    """A total such as a mean loss needs the whole product, so it cannot be sampled. This is the
+    """A total such as a mean loss hides a wrong tile, and may need the whole product. This is the
     problem that also returns the terms of such totals, one for each row. None if there are none."""
     if problem.is_array:
         return None
     (fusion,), cloner = problem.fusions, IrCloner()
     opened = cloner.clone_fusion(fusion)
-    costly = {value for value in fusion.outputs if not choose(value)}
+    totals = {value for value in fusion.outputs if not _shows_tiles(value)}
     for expr in reversed(fusion.live_exprs()):
-        if costly.isdisjoint(expr.outputs):
+        if totals.isdisjoint(expr.outputs):
             continue
         if isinstance(expr, nodes.ReductionOp):
-            if choose(expr.output):
+            if _shows_tiles(expr.output):
                 continue
             terms = cloner.copies[expr.inputs[0]]
             kept = max(expr.axes, key=terms.shape.__getitem__)
             if rest := [axis for axis in expr.axes if axis != kept]:
                 terms = cloner.builder.reduce(expr.kind, terms, rest)
-            if terms.numel <= _MOST_SAMPLED and choose(terms):
+            if terms.numel <= _MOST_SAMPLED and _shows_tiles(terms):
                 opened.outputs.append(terms)
                 continue
-        costly.update(expr.inputs)
+        totals.update(expr.inputs)
     if len(opened.outputs) == len(fusion.outputs):
         return None
     return replace(problem, fusions=[opened], outputs=None)

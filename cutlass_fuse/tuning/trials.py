@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -16,7 +16,8 @@ from cutlass_fuse.planner import GemmKernel, Plan
 from cutlass_fuse.runtime.device import DeviceFault, DriverError
 from cutlass_fuse.runtime.executable import Executable
 from cutlass_fuse.runtime.problem import Problem
-from cutlass_fuse.tuning import store
+from cutlass_fuse.specs import TensorSpec
+from cutlass_fuse.tuning import samples, store
 from cutlass_fuse.tuning.checker import Checker
 from cutlass_fuse.tuning.scratch import Scratch
 from cutlass_fuse.tuning.statistics import Timing
@@ -25,6 +26,7 @@ Status = Literal["ok", "spills", "failed", "wrong", "faults", "not tried"]
 Pins = Mapping[store.Key, TileConfig]
 # Told what is being done, how many steps of it are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
+MakeScratch = Callable[[Problem, Sequence[TensorSpec]], Scratch]
 
 
 def quietly(doing: str, done: int, total: int) -> None:
@@ -124,10 +126,18 @@ class Search:
 class Sibling:
     """A problem with the same GEMMs as the tuned one, on which a trial's config is checked too."""
 
-    def __init__(self, scratch: Scratch, target: Target) -> None:
-        self._search = Search(scratch.problem, target)
-        self._untuned = self._search.plan()
-        self.checker = Checker(scratch)
+    def __init__(self, search: Search, make_scratch: MakeScratch) -> None:
+        self._search, self._untuned = search, search.plan()
+        self.checker = Checker(make_scratch(search.problem, self._untuned.outputs))
+
+    @classmethod
+    def with_terms(cls, search: Search, make_scratch: MakeScratch) -> list["Sibling"]:
+        """The one that also returns the terms of the problem's totals, if there is such a one."""
+        if (problem := samples.with_terms(search.problem)) is None:
+            return []
+        opened = replace(search, problem=problem)
+        is_alike = len(opened.plan().gemms) == len(search.plan().gemms)
+        return [cls(opened, make_scratch)] if is_alike else []
 
     def vet(self, trials: Sequence[Trial], progress: Progress = quietly) -> None:
         def plan(trial: Trial) -> Plan:

@@ -17,7 +17,6 @@ from cutlass_fuse.runtime.runner import forget_plans
 from cutlass_fuse.tuning import store
 from cutlass_fuse.tuning.checker import Checker
 from cutlass_fuse.tuning.race import Contestant, calls_per_sample, race, winner
-from cutlass_fuse.tuning.samples import with_terms
 from cutlass_fuse.tuning.scratch import Scratch
 from cutlass_fuse.tuning.statistics import LEAST_SAMPLES, summarise
 from cutlass_fuse.tuning.trials import (
@@ -81,30 +80,19 @@ class Tuner:
         plan = self.search.plan()
         self.tuning = Tuning(plan)
         self.stream = stack.enter_context(device.stream())
-        self.scratch = Scratch(
-            stack, problem, plan.outputs, device, self.stream, addresses, rotate=True
-        )
+        scratch = partial(Scratch, stack, device=device, stream=self.stream, addresses=addresses)
+        self.scratch = scratch(problem, plan.outputs, rotate=True)
         self.checker = Checker(self.scratch)
-        self._terms = self._with_terms(problem, addresses) if self.checker.unsampled else None
+        self._terms = Sibling.with_terms(self.search, scratch)
         self.calls = calls_per_sample(plan.estimated_seconds, self.scratch.sets)
-
-    def _with_terms(self, problem: Problem, addresses: Sequence[int | None]) -> Sibling | None:
-        if (opened := with_terms(problem)) is None:
-            return None
-        device = self.device
-        plan = Search(opened, device.target).plan()
-        if len(plan.gemms) != len(self.tuning.plan.gemms):
-            return None
-        scratch = Scratch(self._stack, opened, plan.outputs, device, self.stream, addresses)
-        return Sibling(scratch, device.target)
 
     @property
     def check(self) -> str:
         """What each candidate is held to."""
-        count = self.checker.sampled
-        if self._terms is not None:
-            count = self._terms.checker.sampled
+        if self._terms:
+            count = self._terms[0].checker.sampled
             return f"{count} elements, with the terms of totals, checked against NumPy at full size"
+        count = self.checker.sampled
         words = [f"{count} elements checked against NumPy at full size"] if count else []
         if numbers := ", ".join(map(str, self.checker.unsampled)):
             words.append(f"output {numbers} compared only between candidates at full size")
@@ -127,12 +115,12 @@ class Tuner:
         top: int | None = None,
         configs: Sequence[TileConfig] = (),
         excluded: Container[TileConfig] = (),
-        sibling: Sibling | None = None,
+        siblings: Sequence[Sibling] = (),
     ) -> Tuning:
         """Tunes one GEMM after another, timing the whole function each time.
 
         `top` limits each to its most promising candidates. `configs` replaces the candidates, and
-        then nothing is stored. Each must be right on `sibling` before it runs at full size.
+        then nothing is stored. Each must be right on `siblings` before it runs at full size.
         """
         pins: dict[store.Key, TileConfig] = {}
         gemms = self.search.gemms()
@@ -141,8 +129,8 @@ class Tuner:
             trials = [self.search.trial(number, key, config, pins) for config in chosen]
             self.tuning.trials += trials
             compile_trials(trials, self._progress)
-            for each in filter(None, (sibling, self._terms)):
-                each.vet(trials, self._progress)
+            for sibling in (*siblings, *self._terms):
+                sibling.vet(trials, self._progress)
             entered = self._enter(trials)
             if not entered:
                 continue

@@ -59,6 +59,13 @@ def test_a_wrong_kernel_gives_exit_1(capsys, monkeypatch):
     assert outcome.status == 1 and "are wrong" in outcome.out and "chosen" not in outcome.out
 
 
+def test_a_mean_loss_does_not_hide_a_wrong_second_tile(capsys):
+    with planted({"wrong-tile": PINGPONG}):
+        outcome = cutfuse(capsys, "profile", "cross_entropy", *BERT, *SHARED, "--no-gpu")
+    assert outcome.status == 1 and f"chosen: {COOPERATIVE}" in outcome.out
+    assert re.search(f"{PINGPONG} .* wrong: output 1: against NumPy", outcome.out)
+
+
 def test_an_expression_and_a_file_give_the_built_in_kernel(capsys, tmp_path):
     (tmp_path / "layers.py").write_text(
         "import cutlass_fuse as cf\n@cf.fuse\ndef f(x, w, b):\n    return cf.gelu(x @ w.T + b)\n"
@@ -244,7 +251,7 @@ def test_doctor_precompile_and_cache(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("CUTFUSE_CACHE_DIR", str(tmp_path / "cache"))
     outcome = cutfuse(capsys, "doctor")
     assert outcome.status == 0 and "matched NumPy" in outcome.out
-    assert "0 GEMMs, 1 kernels" in cutfuse(capsys, "cache", "info").out
+    assert "0 GEMMs, 3 kernels" in cutfuse(capsys, "cache", "info").out
     assert cutfuse(capsys, "cache", "clear").status == 0
     assert "0 GEMMs, 0 kernels" in cutfuse(capsys, "cache", "info").out
     (tmp_path / "file").touch()

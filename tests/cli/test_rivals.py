@@ -23,6 +23,11 @@ def leaves(result):
     return list(result) if isinstance(result, tuple) else [result]
 
 
+def skip_without_row_scales(name):
+    if name == "fp8_residual" and torch.__version__ < "2.13":
+        pytest.skip("this torch has no scales for rows on a CPU")
+
+
 def small(name, dtype=cf.DType.f32, batch=1):
     workload = make_workload(name, [], {}).resized({"b": batch, "m": 24, "n": 768, "k": 32})
     workload = replace(workload, dtype=dtype)
@@ -41,6 +46,7 @@ def test_rivals_compute_what_the_built_in_does(monkeypatch, name, option):
         assert mode in torch._inductor.list_mode_options()
         return real(graph, backend="eager", fullgraph=True, dynamic=dynamic)
 
+    skip_without_row_scales(name)
     monkeypatch.setattr(torch, "compile", compile_with_dynamo_alone)
     workload, arguments = small(name)
     (call,) = rival_forms.calls(option, workload, [arguments])

@@ -116,12 +116,15 @@ def problem(case, m, n, k):
     return x, w, random_array((n,), "f32", 2), random_array(acc.shape, "bf16", 3), acc
 
 
-def fused(case, m):
+def offsets_of(case, m):
+    return [np.array([5, 5, m], np.int32)] if case.mode == "grouped" else []
+
+
+def fused(case):
     """The function, and the factor that brings its product near 1."""
     epilogue, scale = globals()[case.epilogue], 2.0**-16 if case.dtype == "i8" else 2.0**-4
-    offsets = np.array([5, 5, m], np.int32)
 
-    def function(x, w, b, r):
+    def function(x, w, b, r, offsets=None):
         acc = cf.grouped_mm(x, w.mT, offs=offsets) if case.mode == "grouped" else x @ w.mT
         return epilogue(acc * scale, b, r)
 
@@ -130,10 +133,11 @@ def fused(case, m):
 
 
 def check(case, m, n, k, config=None):
-    function, scale = fused(case, m)
+    function, scale = fused(case)
     sizes = [(m, n, k), (264, 288, 48)] if case.mode == "array" else [(m, n, k)]
     items = [problem(case, *size) for size in sizes]
     *arguments, _ = map(list, zip(*items, strict=True)) if len(items) > 1 else items[0]
+    arguments += offsets_of(case, m)
     sm_count = 16 if case.mode == "serial" else 4  # Serial slices must fit one wave.
     with open_device(case.arch, sm_count, mode="shuffled", tensor_core_rounding=True) as device:
         function = function.with_config(config) if config else function
@@ -171,5 +175,5 @@ def test_matrix(case):
 def test_every_candidate_is_right(arch, mode, dtype, epilogue, m):
     case = Case(mode, dtype, "kk", arch, epilogue)
     *arguments, _ = problem(case, m, 160, 2064)
-    for config in fused(case, m)[0].candidates(*arguments, arch=arch):
+    for config in fused(case)[0].candidates(*arguments, *offsets_of(case, m), arch=arch):
         check(case, m, 160, 2064, config)

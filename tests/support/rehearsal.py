@@ -77,6 +77,7 @@ def _wait_for_ever(name):
 def begin(plants):
     """For the rest of the process, there is a GPU, and no test can bring a stand-in of its own."""
     cuda = _PROCESS.enter_context(rehearsing(plants))
+    driver.gpu(0)  # Until then, plans would ask another process, which has no stand-in.
     cuda.wait_for_ever = _wait_for_ever
     driver.HANG_SECONDS = 1.0  # Emulated work is finished before anyone waits for it.
     stand_in_library.load = lambda: pytest.skip("a driver is installed")
