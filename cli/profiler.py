@@ -35,7 +35,7 @@ from cutlass_fuse.tuning.trials import (
     compile_trials,
     in_parallel,
 )
-from cutlass_fuse.tuning.tuner import Tuner, Tuning, no_winner, shortlist
+from cutlass_fuse.tuning.tuner import Tuner, Tuning, first_pins, no_winner, shortlist
 
 if TYPE_CHECKING:
     from cutlass_fuse.runtime.driver import CudaDevice
@@ -208,7 +208,7 @@ class Profiler:
     def _rank(self, search: Search, small: Sequence[Sibling]) -> Tuning:
         """Chooses by the cost model. An estimate is never stored as a winner."""
         tuning = Tuning(search.plan())
-        pins: dict[store.Key, TileConfig] = {}
+        pins = first_pins(search, self.excluded)
         for key, (number, kernel) in search.gemms().items():
             configs = self._configs(search, kernel)
             trials = [search.trial(number, key, config, pins) for config in configs]

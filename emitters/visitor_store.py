@@ -156,11 +156,12 @@ class StoreWriter:
         if own.boxed_stores:
             code.line(f"outbox.seal(turn, {plan.turns});")
             self._write_box_stores()
-        elif self.has_scratch:
-            code.line("sync_group(group);")
-        if own.boxed_loads:
-            if not own.boxed_stores:  # Otherwise `seal` has fenced.
+        else:  # As in `seal`, the fence comes before the barrier.
+            if own.boxed_loads:
                 code.line("fence_for_tma();")
+            if self.has_scratch:
+                code.line("sync_group(group);")
+        if own.boxed_loads:
             code.line("tiles.release();")
         for cells in self.cells:
             cells.after_barrier()

@@ -8,7 +8,7 @@ from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.cost import estimate_seconds
 from cutlass_fuse.gemm.legality import accepts, can_pair, check, multiplies, refusal
 from cutlass_fuse.gemm.problem import EpilogueCost, GemmUniversalMode, Product
-from cutlass_fuse.gemm.scheduler import serial_slices
+from cutlass_fuse.gemm.scheduler import loses_slices
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.gemm.template import is_k_major, promotes
 from cutlass_fuse.gemm.tiling import k_tiles, tile_counts
@@ -134,9 +134,8 @@ def _forced(
             yield replace(config, split_k=count, split="parallel")
         elif split_k is not None:
             serial = replace(config, split_k=split_k, split="serial")
-            wanted = min(split_k, k_tiles(product, config))
-            fits = serial_slices(product, serial, target) == wanted
-            yield serial if fits or mode is not None else replace(serial, split="parallel")
+            in_parallel = mode is None and loses_slices(product, serial, target)
+            yield replace(serial, split="parallel") if in_parallel else serial
         elif mode is None or config.split != "parallel":
             yield config
         else:
@@ -146,8 +145,12 @@ def _forced(
 def _ranked(
     configs: Iterator[TileConfig], product: Product, epilogue_cost: EpilogueCost, target: Target
 ) -> list[TileConfig]:
+    def rank(config: TileConfig) -> tuple[bool, float]:
+        seconds = estimate_seconds(product, config, epilogue_cost, target)
+        return loses_slices(product, config, target), seconds
+
     legal = [config for config in dict.fromkeys(configs) if not refusal(config, product, target)]
-    return sorted(legal, key=lambda each: estimate_seconds(product, each, epilogue_cost, target))
+    return sorted(legal, key=rank)
 
 
 def default_config(

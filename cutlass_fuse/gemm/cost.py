@@ -97,7 +97,7 @@ def estimate_seconds(
         extra = LAUNCH_SECONDS + 8 * parts * elements / target.bandwidth
     elif config.split_k > 1:
         parts = serial_slices(product, config, target)
-        extra = _ZEROING_SECONDS + (parts - 1) * handover * ceil_div(tiles * parts, resident)
+        extra = _ZEROING_SECONDS + (parts - 1) * handover
     busy = min(max(1, tiles * parts), resident)
     waves = ceil_div(tiles * parts, resident)
     step = _k_tile_seconds(product, config, target)

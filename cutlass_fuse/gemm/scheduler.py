@@ -105,6 +105,12 @@ def serial_slices(product: Product, config: TileConfig, target: Target) -> int:
     return max(1, min(config.split_k, k_tiles(product, config), room))
 
 
+def loses_slices(product: Product, config: TileConfig, target: Target) -> bool:
+    """Whether it is a serial split of more slices than fit one wave."""
+    wanted = min(config.split_k, k_tiles(product, config))
+    return config.split == "serial" and serial_slices(product, config, target) < wanted
+
+
 def schedule(product: Product, config: TileConfig, target: Target) -> Plan:
     """For the persistent scheduler or, if the config reduces in the kernel, the stream-K one."""
     along_n, log_swizzle = raster(product, config)

@@ -102,8 +102,14 @@ class GemmTemplate:
 
         Under mma.sync a part is one MMA, which also suits the few bits that Ada keeps of fp8 sums.
         """
-        fits = 2 * self.accumulator_count <= MAX_ACCUMULATORS
-        return self.promotes and (not fits or (self.dtype_a in FP8 and not self.has_tma))
+        if not self.promotes:
+            return False
+        if 2 * self.accumulator_count > MAX_ACCUMULATORS:
+            return True
+        if not self.has_tma:
+            return self.dtype_a in FP8
+        # CUTLASS's promoting mainloop needs CuTe's TMA atoms, which refuse other widths of TF32.
+        return self.dtype_a is DType.f32 and self.tile_n > 16 and self.tile_n % 32 != 0
 
     @property
     def part_n(self) -> int:

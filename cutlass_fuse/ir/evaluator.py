@@ -1,7 +1,7 @@
 """Runs a fusion with NumPy. This is the meaning of the IR, and the library's CPU path."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -15,9 +15,11 @@ from cutlass_fuse.ir.nodes import Expr, Fusion, Val
 # A value's array has its compute type, or its own dtype if that loses nothing. So inputs stay
 # narrow through views, and a rounded value is not rounded again.
 Array = NDArray[Any]
+# Given an expression, its operands and its result, gives the result to go on with.
+Disturb = Callable[[Expr, list[Array], Array], Array]
 
 
-def evaluate(fusion: Fusion, inputs: Sequence[Any]) -> list[Array]:
+def evaluate(fusion: Fusion, inputs: Sequence[Any], disturb: Disturb | None = None) -> list[Array]:
     """Takes an array or a number for each input. Each result is a fresh row-major array."""
     with np.errstate(all="ignore"):
         arrays = []
@@ -26,7 +28,7 @@ def evaluate(fusion: Fusion, inputs: Sequence[Any]) -> list[Array]:
                 raise ValueError(f"{value} has shape {value.shape}, not {np.shape(given)}")
             arrays.append(round_to(np.asarray(given), value.dtype))
         results: list[Array] = []
-        for value, array in zip(fusion.outputs, _run(fusion, arrays), strict=True):
+        for value, array in zip(fusion.outputs, _run(fusion, arrays, disturb), strict=True):
             array = round_to(array, value.dtype)
             is_fresh = (
                 array.flags.c_contiguous
@@ -54,7 +56,7 @@ def _held(array: Array, value: Val) -> Array:
     return array.astype(value.dtype.compute.numpy, copy=False)
 
 
-def _run(fusion: Fusion, inputs: Sequence[Array]) -> list[Array]:
+def _run(fusion: Fusion, inputs: Sequence[Array], disturb: Disturb | None = None) -> list[Array]:
     exprs = fusion.live_exprs()
     last_use: dict[Val, Expr | None] = {value: expr for expr in exprs for value in expr.inputs}
     last_use.update(dict.fromkeys(fusion.outputs))
@@ -65,6 +67,8 @@ def _run(fusion: Fusion, inputs: Sequence[Array]) -> list[Array]:
             arrays.update(zip(expr.outputs, _loop(expr, operands), strict=True))
         else:
             arrays[expr.output] = np.asarray(_apply(expr, operands))
+            if disturb is not None:
+                arrays[expr.output] = disturb(expr, operands, arrays[expr.output])
         for value in expr.inputs:
             if last_use[value] is expr:
                 arrays.pop(value, None)

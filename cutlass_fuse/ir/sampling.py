@@ -16,7 +16,7 @@ from cutlass_fuse.dtypes import DType
 from cutlass_fuse.ir import nodes, ops
 from cutlass_fuse.ir.axes import with_axis, without_axes
 from cutlass_fuse.ir.builder import IrBuilder
-from cutlass_fuse.ir.evaluator import Array, evaluate
+from cutlass_fuse.ir.evaluator import Array, Disturb, evaluate
 from cutlass_fuse.ir.nodes import Expr, Fusion, Shape, Val
 
 Positions = NDArray[np.int64]
@@ -43,9 +43,9 @@ class Sample:
     fusion: Fusion
     inputs: Sequence[tuple[Val, Grid] | Positions]
 
-    def evaluate(self, source: Source) -> Array:
+    def evaluate(self, source: Source, disturb: Disturb | None = None) -> Array:
         arrays = [source(*each) if isinstance(each, tuple) else each for each in self.inputs]
-        return evaluate(self.fusion, arrays)[0]
+        return evaluate(self.fusion, arrays, disturb)[0]
 
 
 def sample(value: Val, grid: Grid) -> Sample:

@@ -9,10 +9,10 @@ from cutlass_fuse.gemm.candidates import candidates, default_config
 from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.gemm.legality import check, refusal
 from cutlass_fuse.gemm.problem import EpilogueCost, GemmUniversalMode, Product
-from cutlass_fuse.gemm.scheduler import serial_slices
+from cutlass_fuse.gemm.scheduler import loses_slices, serial_slices
 from cutlass_fuse.gemm.target import Target
 from cutlass_fuse.gemm.template import GemmTemplate, template_for
-from cutlass_fuse.gemm.tiling import k_tiles, slices
+from cutlass_fuse.gemm.tiling import slices
 from cutlass_fuse.ir import program
 from cutlass_fuse.ir.nodes import Expr, Fusion, Val
 from cutlass_fuse.planner.epilogue import Draft, raw_slices
@@ -138,11 +138,10 @@ class Scheduler:
 
     def _note_fewer_slices(self, expr: Expr, step: GemmStep) -> None:
         product, config = step.product, step.config
-        if config.split == "serial":
+        if loses_slices(product, config, self.target):
             count = serial_slices(product, config, self.target)
-            if count < min(config.split_k, k_tiles(product, config)):
-                text = f"the serial split uses {count} of the {config.split_k} slices of {config}"
-                self.notes.add(expr, f"{text}, since they must all run at once")
+            text = f"the serial split uses {count} of the {config.split_k} slices of {config}"
+            self.notes.add(expr, f"{text}, since they must all run at once")
 
     def _has_config(self, product: Product, needs: TileNeeds) -> bool:
         """Decode keeps its swapped tiles: what they cannot fuse is small."""

@@ -1,59 +1,21 @@
 """Whether a plan's results are right. They stay on the device, but for a sample of each."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cutlass_fuse.dtypes import DType
-from cutlass_fuse.ir.nodes import MatmulOp, Val, exprs_for
+from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.runtime.executable import Executable
 from cutlass_fuse.tuning import comparing, samples
 from cutlass_fuse.tuning.data import Array, offsets_of, span
+from cutlass_fuse.tuning.expectation import Expectation, relative_tolerance
 from cutlass_fuse.tuning.scratch import Scratch, span_bytes
 
 _POISONS = (0xFF, 0x7E)  # NaN and something huge in every float type; no int is both
-# Two steps of each type. Finer types get one step of bf16, which may have been an intermediate.
-_TOLERANCES = {DType.e5m2: 2**-1, DType.e4m3: 2**-2, DType.bf16: 2**-6}
-_FAST_ACCUMULATION = 8  # times that; its sums drift by 2% at K = 65536
 _TYPICAL_ELEMENTS = 2**16
-# Rounding rightly flips the odd comparison or argmin: one in 2000, with fp8 or TF32 against NumPy.
+# Candidates differ in the order of their sums. That rightly flips the odd comparison or argmin, and
+# the rounding of a bf16 value on the way.
 _ELEMENTS_TO_A_FLIP = 200
-_MOST_FLIPS = 256  # between candidates, which differ only in the order of their sums
-_SHORTEST_LINE = 8
-
-
-def _tolerance(values: Array, dtype: DType, scale: float) -> tuple[float, float]:
-    """The relative and the absolute difference that rounding explains, among such values."""
-    if dtype.kind != "float":
-        return 0, 0
-    relative = max(_TOLERANCES.get(dtype, 0), scale * 2**-7)
-    sizes = np.nan_to_num(np.abs(values.astype(np.float32)), posinf=0)
-    return relative, relative * float(sizes.mean(dtype=np.float64))
-
-
-def _is_scattered(wrong: NDArray[np.bool_]) -> bool:
-    """As flips are. Four neighbours are a wrong tile, and half a line is a wrong row or column."""
-    wrong = wrong.squeeze()
-    if wrong.ndim < 2:
-        return not (np.convolve(wrong.reshape(-1), np.ones(4, np.int8)) == 4).any()
-    rows = wrong.reshape(-1, wrong.shape[-1])
-    pairs = rows[1:] & rows[:-1]
-    lines = (rows.mean(axis) for axis in (0, 1) if rows.shape[axis] >= _SHORTEST_LINE)
-    return not (pairs[:, 1:] & pairs[:, :-1]).any() and all(line.max() < 0.5 for line in lines)
-
-
-def disagreement(actual: Array, expected: Array, dtype: DType, scale: float = 1) -> str | None:
-    """How a sample differs from NumPy's by more than rounding, if it does."""
-    bits = f"u{dtype.itemsize}"
-    wrong = np.asarray(actual.view(bits) != expected.view(bits))
-    if dtype.kind == "float" and wrong.any():
-        got, wanted = (array[wrong].astype(np.float64) for array in (actual, expected))
-        with np.errstate(all="ignore"):
-            close = np.isclose(got, wanted, *_tolerance(expected, dtype, scale), equal_nan=True)
-        wrong[wrong.copy()] = ~close
-    count = int(np.count_nonzero(wrong))
-    if count > wrong.size // _ELEMENTS_TO_A_FLIP or (count and not _is_scattered(wrong)):
-        return f"{count} of {wrong.size} elements are wrong"
-    return None
+_MOST_FLIPS = 256
+_LEAST_TOLERANCE = 2**-7
 
 
 class _Output:
@@ -70,18 +32,16 @@ class _Output:
         self._counts = scratch.allocate(16)
         self._tolerance: tuple[float, float] | None = None  # once there is a standard
         self.size = value.numel
-        products = [expr for expr in exprs_for([value]) if isinstance(expr, MatmulOp)]
-        self._scale = _FAST_ACCUMULATION if any(p.fast_accumulation for p in products) else 1
-        self.expected: Array | None = None
+        self.expected: Expectation | None = None
         if choice := samples.choose(value, seconds):
-            self.expected = choice.sample.evaluate(
-                lambda given, grid: scratch.input(
-                    first_slot + value.fusion.inputs.index(given), grid
-                )
+            inputs = value.fusion.inputs
+            self.expected = Expectation(
+                choice.sample,
+                lambda given, grid: scratch.input(first_slot + inputs.index(given), grid),
             )
             offsets = offsets_of(self._spec, choice.grid)
             self._offsets = scratch.allocate(offsets.nbytes)
-            self._sample = scratch.allocate(self.expected.nbytes)
+            self._sample = scratch.allocate(self.expected.values.nbytes)
             self._device.write(self._offsets, offsets, self._stream)
 
     def _read(self, address: int, size: int) -> Array:
@@ -92,12 +52,19 @@ class _Output:
         self._device.copy(self._first_run, self._address, span_bytes(self._spec), self._stream)
 
     def become_standard(self) -> None:
-        if self._tolerance is None:
-            self._device.copy(self._standard, self._address, span_bytes(self._spec), self._stream)
-            usual = self.expected
-            if usual is None:
-                usual = self._read(self._first_run, min(span(self._spec), _TYPICAL_ELEMENTS))
-            self._tolerance = _tolerance(usual, self._spec.dtype, self._scale)
+        if self._tolerance is not None:
+            return
+        self._device.copy(self._standard, self._address, span_bytes(self._spec), self._stream)
+        if self.expected is None:
+            usual, spread = (
+                self._read(self._first_run, min(span(self._spec), _TYPICAL_ELEMENTS)),
+                0.0,
+            )
+        else:
+            usual, spread = self.expected.values, self.expected.most_spread
+        relative = max(relative_tolerance(self._spec.dtype), _LEAST_TOLERANCE)
+        sizes = np.nan_to_num(np.abs(usual.astype(np.float32)), posinf=0)
+        self._tolerance = relative, relative * float(sizes.mean(dtype=np.float64)) + 2 * spread
 
     def fault(self) -> str | None:
         device, stream, dtype, size = self._device, self._stream, self._spec.dtype, span(self._spec)
@@ -113,9 +80,9 @@ class _Output:
             return f"{gaps - changed} elements between its own were overwritten"
         if (expected := self.expected) is not None:
             addresses = self._address, self._offsets, self._sample
-            comparing.gather(device, stream, dtype, *addresses, expected.size)
-            actual = self._read(self._sample, expected.size).reshape(expected.shape)
-            if fault := disagreement(actual, expected, dtype, self._scale):
+            comparing.gather(device, stream, dtype, *addresses, expected.values.size)
+            actual = self._read(self._sample, expected.values.size).reshape(expected.values.shape)
+            if fault := expected.disagreement(actual):
                 return f"against NumPy, {fault}"
         if apart > min(self.size // _ELEMENTS_TO_A_FLIP, _MOST_FLIPS):
             return f"{apart} of {self.size} elements differ from the first right candidate's"
@@ -140,7 +107,7 @@ class Checker:
     @property
     def sampled(self) -> int:
         """How many elements are held to NumPy."""
-        return sum(each.expected.size for each in self._outputs if each.expected is not None)
+        return sum(each.expected.values.size for each in self._outputs if each.expected is not None)
 
     @property
     def unsampled(self) -> list[int]:

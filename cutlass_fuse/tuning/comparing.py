@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
@@ -31,7 +30,6 @@ extern "C" __global__ void compare_results(Bits* result, Bits* again, Bits* stan
 """
 
 
-@cache
 def _binary(kernel: str, dtype: DType, arch: str) -> Binary:
     words = {"element": stored_type(dtype), "is_float": int(dtype.kind == "float")}
     return build_kernel((_HEAD + kernel).format(bits=_BITS[dtype.itemsize], **words), arch)

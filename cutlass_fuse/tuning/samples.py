@@ -96,7 +96,7 @@ def with_terms(problem: Problem) -> Problem | None:
             if rest := [axis for axis in expr.axes if axis != kept]:
                 terms = cloner.builder.reduce(expr.kind, terms, rest)
             if terms.numel <= _MOST_SAMPLED and _shows_tiles(terms):
-                opened.outputs.append(terms)
+                opened.outputs.append(cloner.builder.cast(terms, terms.dtype.compute))
                 continue
         totals.update(expr.inputs)
     if len(opened.outputs) == len(fusion.outputs):

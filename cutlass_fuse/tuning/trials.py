@@ -58,13 +58,18 @@ class Trial:
         assert self.plan is not None
         return self.plan.gemms[self.gemm]
 
+    @property
+    def configs(self) -> list[TileConfig]:
+        """Those of all the plan's GEMMs."""
+        return [kernel.config for kernel in self.plan.gemms] if self.plan else [self.config]
+
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """One candidate's failure is noted, and ends nothing else, unless the GPU is lost."""
         from cutlass_fuse.emulator import EmulatorError
 
         try:
-            with blaming(self.config):
+            with blaming(", ".join(map(str, dict.fromkeys(self.configs)))):
                 yield
         except DeviceFault as fault:
             self.status, self.detail = "faults", str(fault.__cause__)
@@ -140,10 +145,12 @@ class Sibling:
         return [cls(opened, make_scratch)] if is_alike else []
 
     def vet(self, trials: Sequence[Trial], progress: Progress = quietly) -> None:
+        kernels = self._untuned.gemms
+        keys = [self._search.key(kernel.fingerprint, kernel.product) for kernel in kernels]
+
         def plan(trial: Trial) -> Plan:
-            kernel = self._untuned.gemms[trial.gemm]
-            key = self._search.key(kernel.fingerprint, kernel.product)
-            return self._search.plan({key: trial.config})
+            pins = dict(zip(keys, trial.configs, strict=False))
+            return self._search.plan({**pins, keys[trial.gemm]: trial.config})
 
         usable = [trial for trial in trials if trial.status == "ok"]
         for done, trial in enumerate(usable):

@@ -64,6 +64,15 @@ def shortlist(
     raise FusionError("every config is excluded")
 
 
+def first_pins(search: Search, excluded: Container[TileConfig]) -> dict[store.Key, TileConfig]:
+    """While one GEMM is tuned, later ones run their untuned configs, unless those are excluded."""
+    return {
+        key: shortlist(kernel, 1, (), excluded)[0]
+        for key, (_, kernel) in search.gemms().items()
+        if kernel.config in excluded
+    }
+
+
 class Tuner:
     """Holds a stream and scratch memory until `stack` closes."""
 
@@ -89,13 +98,11 @@ class Tuner:
     @property
     def check(self) -> str:
         """What each candidate is held to."""
-        if self._terms:
-            count = self._terms[0].checker.sampled
-            return f"{count} elements, with the terms of totals, checked against NumPy at full size"
-        count = self.checker.sampled
-        words = [f"{count} elements checked against NumPy at full size"] if count else []
+        count = (self._terms[0].checker if self._terms else self.checker).sampled
+        terms = ", with the terms of totals," if self._terms else ""
+        words = [f"{count} elements{terms} checked against NumPy at full size"] if count else []
         if numbers := ", ".join(map(str, self.checker.unsampled)):
-            words.append(f"output {numbers} compared only between candidates at full size")
+            words.append(f"output {numbers} only against other candidates")
         return "; ".join(words)
 
     def graph(self, enqueue: Callable[[int], object]) -> Contestant:
@@ -122,7 +129,7 @@ class Tuner:
         `top` limits each to its most promising candidates. `configs` replaces the candidates, and
         then nothing is stored. Each must be right on `siblings` before it runs at full size.
         """
-        pins: dict[store.Key, TileConfig] = {}
+        pins = first_pins(self.search, excluded)
         gemms = self.search.gemms()
         for key, (number, kernel) in gemms.items():
             chosen = shortlist(kernel, top, configs, excluded, store.load(key))
@@ -162,7 +169,11 @@ class Tuner:
             self._progress("checking", done, len(usable))
             if (executable := trial.check(self.checker)) is not None:
                 with trial.attempt():
-                    entered[self.contestant(executable)] = trial
+                    contestant = self.contestant(executable)
+                    # Here it first runs back to back. In the race, a fault would be anyone's.
+                    contestant.replay()
+                    self.device.synchronize(self.stream)
+                    entered[contestant] = trial
         self._progress("checking", len(usable), len(usable))
         return entered
 

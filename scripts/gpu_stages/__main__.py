@@ -6,6 +6,7 @@ PATIENCE=3 triples all time limits, which are meant for 16 cores.
 
 import argparse
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -44,14 +45,20 @@ def main() -> int:
         parser.error(f"there is no stage {name}; use pack alone, or {', '.join(STAGES)}")
     if options.plant and not options.stand_in:
         parser.error("--plant needs --stand-in")
-    try:
-        patience = float(os.environ.get("PATIENCE") or 1)
-    except ValueError:
-        parser.error("PATIENCE must be a number")
+    for plant in options.plant:
+        if not re.fullmatch(r"(fault|hang|wrong-tile)=\d+x\d+[\w-]*", plant):
+            parser.error(f"--plant {plant}: write it like hang=128x128-pingpong")
+    if options.out.exists() and not options.out.is_dir():
+        parser.error(f"--out {options.out} is not a folder")
+    patience = os.environ.get("PATIENCE") or "1"
+    if not re.fullmatch(r"[1-9]\d{0,3}(\.\d+)?", patience):
+        parser.error(f"PATIENCE must be a number from 1 to 9999, not {patience}")
     settings = Settings(
-        options.out.resolve(), patience, options.suite, options.stand_in, options.plant
+        options.out.resolve(), float(patience), options.suite, options.stand_in, options.plant
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, signal.default_int_handler)
     failed = False
     try:
         for name in options.stages or STAGES:

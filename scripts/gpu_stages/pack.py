@@ -7,6 +7,8 @@ import sys
 import tarfile
 import tomllib
 from importlib import metadata
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from gpu_stages import ROOT
 
@@ -26,11 +28,15 @@ def _requirements() -> list[str]:
 
 def make(python: str) -> int:
     """Downloads the wheels, and makes one archive of them and the checkout."""
-    shutil.rmtree(WHEELS, ignore_errors=True)
     wanted = [f"--python-version={python}", *(f"--platform={each}" for each in _PLATFORMS)]
-    download = ["download", "--no-deps", "--only-binary=:all:", f"--dest={WHEELS}"]
-    if status := subprocess.run([*_PIP, *download, *wanted, *_requirements()]).returncode:
-        return status
+    with TemporaryDirectory() as folder:  # If this fails, the last pack stays whole.
+        download = ["download", "--no-deps", "--only-binary=:all:", f"--dest={folder}"]
+        if status := subprocess.run([*_PIP, *download, *wanted, *_requirements()]).returncode:
+            return status
+        shutil.rmtree(WHEELS, ignore_errors=True)
+        WHEELS.mkdir(parents=True)
+        for wheel in Path(folder).iterdir():
+            shutil.copy(wheel, WHEELS)
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     names = subprocess.run(listing, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     with tarfile.open(ARCHIVE, "w:gz") as archive:

@@ -73,9 +73,10 @@ class Stage:
         return SECONDS * self.settings.patience - self.elapsed
 
     def say(self, text: str) -> None:
-        print(text, flush=True)
         with (self.folder / "summary.txt").open("a", encoding="utf-8") as summary:
             print(text, file=summary)
+        with suppress(OSError):  # The terminal may be gone.
+            print(text, flush=True)
 
     def problem(self, text: str) -> None:
         self.problems.append(text)

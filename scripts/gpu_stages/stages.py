@@ -24,7 +24,8 @@ def check_machine(stage: Stage) -> bool:
     status = stage.run("doctor", [*stage.cutfuse(), "doctor"], share=0.25)
     health = stage.log("doctor")
     if not re.search(r"^GPU +(?!none|PROBLEM)\S", health, re.MULTILINE):
-        stage.problem(f"this needs a GPU, and the wheels of `scripts/gpu pack`:\n{health[-1500:]}")
+        cause = "this needs a GPU, and the wheels of `scripts/gpu pack`"
+        stage.problem(f"{'`cutfuse doctor` hangs' if status is None else cause}:\n{health[-1500:]}")
         return False
     for line in health.splitlines():
         if "PROBLEM: " in line:
@@ -80,8 +81,10 @@ def sanitizer(stage: Stage) -> None:
 def _time_suites(stage: Stage, usual: Sequence[str], options: Sequence[str], name: str) -> None:
     chosen = list(dict.fromkeys(stage.settings.suites))
     name += "".join(f"-{suite}" for suite in chosen)
-    time_workloads(stage, rows_of(chosen or usual), ["--budget=2", *options], name)
-    stage.keep_profiles()
+    try:
+        time_workloads(stage, rows_of(chosen or usual), ["--budget=2", *options], name)
+    finally:
+        stage.keep_profiles()
 
 
 def suites(stage: Stage) -> None:

@@ -1,11 +1,13 @@
 """Times workloads with `cutfuse profile`, and starts it again after one has lost it the GPU."""
 
 import csv
+import itertools
 import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpu_stages import ROOT
@@ -28,9 +30,7 @@ def rows_of(suites: Sequence[str]) -> list[Row]:
     return [row for text in texts for row in csv.DictReader(text.splitlines())]
 
 
-def _profile(stage: Stage, step: str, rows: Sequence[Row], options: Sequence[str]) -> "Run | None":
-    from cutlass_fuse.cli.records import load_run
-
+def _profile(stage: Stage, step: str, rows: Sequence[Row], options: Sequence[str]) -> None:
     if stage.settings.stand_in:
         rows = [
             row | {axis: str(min(int(row[axis]), most)) for axis, most in _STAND_IN_SIZES.items()}
@@ -43,44 +43,41 @@ def _profile(stage: Stage, step: str, rows: Sequence[Row], options: Sequence[str
         writer.writeheader()
         writer.writerows(rows)
     command = [*stage.cutfuse(), "profile", f"--suite={suite}", f"--output={output}", *options]
-    winners = {"CUTFUSE_PROFILE_DIR": str(stage.folder / "profiles/tuned")}
-    stage.run(step, command, winners, silence=_SILENCE_SECONDS)
-    run = load_run(output) if output.exists() else None
+    # With one candidate there is no race, so its "winners" must not displace real ones.
+    winners = stage.folder / ("unraced" if "--top=1" in options else "profiles/tuned")
+    stage.run(step, command, {"CUTFUSE_PROFILE_DIR": str(winners)}, silence=_SILENCE_SECONDS)
+
+
+def _load(path: Path) -> "Run | None":
+    from cutlass_fuse.cli.records import load_run
+
+    run = load_run(path) if path.exists() else None
     return run if run and run.gpu else None  # If the GPU has gone, its times are estimates.
 
 
 def _report(stage: Stage, result: "Result") -> None:
-    if result.error is not None:
+    bad = [each for each in result.candidates if each.status in ("wrong", "failed")]
+    for candidate in bad:
+        what = "is wrong" if candidate.status == "wrong" else "failed"
+        stage.problem(f"{result.name}: {candidate.config} {what}: {candidate.detail[:300]}")
+    if result.error is not None and (result.lost_gpu or not bad):
         stage.problem(f"{result.name}: {result.error[:300]}")
-    for candidate in result.candidates:
-        if candidate.status in ("wrong", "failed"):
-            what = "is wrong" if candidate.status == "wrong" else "failed"
-            stage.problem(f"{result.name}: {candidate.config} {what}: {candidate.detail[:300]}")
 
 
-def time_workloads(stage: Stage, rows: Sequence[Row], options: Sequence[str], name: str) -> None:
-    """Saves the run as `profiles/measured/<GPU><name>.json` and `.html`, and shows its table."""
-    sys.path[:0] = str(ROOT), str(SITE)
-    from cutlass_fuse.cli.files import RunWriter
-    from cutlass_fuse.cli.output import summary
-
-    pending, attempts = list(rows), 0
+def _profile_all(stage: Stage, rows: Sequence[Row], options: Sequence[str]) -> None:
+    pending, steps = list(rows), (f"profile-{number:03}" for number in itertools.count(1))
     culprits: dict[str, list[str]] = defaultdict(list)  # of each workload
-    results: dict[str, Result] = {}
-    last_run = None
     while pending and stage.seconds_left > 0:
         losses = Counter(config for configs in culprits.values() for config in configs)
         everywhere = {each for each, count in losses.items() if count >= _LOSSES_TO_AN_EXCLUSION}
         own = set(culprits[pending[0]["name"]])
-        batch = pending[:1] if own - everywhere else pending[:]
-        attempts += 1
-        step = f"profile-{attempts}"
+        step, batch = next(steps), pending[:1] if own - everywhere else pending[:]
         excluded = [f"--exclude={config}" for config in sorted(own | everywhere)]
-        run = _profile(stage, step, batch, [*options, *excluded])
-        last_run, found = run or last_run, run.results if run else []
+        _profile(stage, step, batch, [*options, *excluded])
+        run = _load(stage.folder / f"{step}.json")
+        found = run.results if run else []
         for result in found:
             _report(stage, result)
-            results[result.name] = result
             faulty = [each.config for each in result.candidates if each.status == "faults"]
             culprits[result.name] += faulty
             if not faulty:  # Otherwise it runs again, without that config.
@@ -91,12 +88,30 @@ def time_workloads(stage: Stage, rows: Sequence[Row], options: Sequence[str], na
             stage.problem(f"{culprit}: the process died or hung:\n{stage.log(step)[-600:]}")
     if pending:
         stage.problem(f"the time ran out before {', '.join(row['name'] for row in pending)}")
-    if last_run is None:
+
+
+def _merge(stage: Stage, count: int, name: str) -> None:
+    """Joins the last result of each of `count` workloads."""
+    from cutlass_fuse.cli.files import RunWriter
+    from cutlass_fuse.cli.output import summary
+
+    runs = list(filter(None, map(_load, sorted(stage.folder.glob("profile-*.json")))))
+    if not runs:
         return
-    merged = replace(last_run, results=list(results.values()), interrupted=len(results) < len(rows))
+    results = {result.name: result for run in runs for result in run.results}
+    merged = replace(runs[0], results=list(results.values()), interrupted=len(results) < count)
     folder = stage.folder / "profiles/measured"
     folder.mkdir(parents=True, exist_ok=True)
     stem = re.sub(r"[^a-z0-9]+", "-", str(merged.gpu).lower()) + name
     RunWriter([folder / f"{stem}.json"], folder / f"{stem}.html", [])(merged)
     stage.say(summary(merged))
     stage.say(f"A plain copy moves {(merged.copy_bandwidth or 0) / 1e9:.0f} GB/s.")
+
+
+def time_workloads(stage: Stage, rows: Sequence[Row], options: Sequence[str], name: str) -> None:
+    """Saves the run as `profiles/measured/<GPU><name>.json` and `.html`, and shows its table."""
+    sys.path[:0] = str(ROOT), str(SITE)
+    try:
+        _profile_all(stage, rows, options)
+    finally:
+        _merge(stage, len(rows), name)

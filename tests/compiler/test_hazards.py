@@ -54,6 +54,13 @@ def test_loads_with_no_store(squared_error):
         assert_sound(kernel)
 
 
+def test_loads_with_no_store_and_a_barrier():
+    function = cf.fuse(lambda x, w, r: ((x @ w.T - r).float() ** 2).mean())
+    shapes = (4096, 768), (3072, 768), (4096, 3072)
+    plan = function.plan(*(cf.TensorSpec(shape, "bf16") for shape in shapes), arch="sm_90a")
+    assert_sound(plan.gemms[0])
+
+
 def test_without_its_fence_a_slot_is_released_early(squared_error):
     (gemm,) = squared_error.gemms
     binary = build_gemm(gemm.template, gemm.visitor.source.replace("fence_for_tma();", ""))

@@ -44,6 +44,10 @@ def test_f32_products_have_f32_accuracy(arch):
     ("config", "arch"),
     [
         (str(configs.PINGPONG), "sm_90a"),
+        ("128x48-cooperative-swap", "sm_90a"),
+        rare("128x24-cooperative-swap", "sm_90a"),
+        rare("128x80-pingpong", "sm_90a"),
+        rare("128x208-cooperative", "sm_90a"),
         rare(str(configs.COOPERATIVE), "sm_90a"),
         rare("192x128-pingpong-c1x2", "sm_90a"),
         rare("128x208-pingpong", "sm_90a"),
@@ -51,7 +55,7 @@ def test_f32_products_have_f32_accuracy(arch):
         rare(str(configs.AMPERE), "sm_80"),
     ],
 )
-def test_so_do_tiles_with_no_room_for_second_accumulators(config, arch):
+def test_so_do_tiles_that_are_promoted_in_parts(config, arch):
     x, w = positive((136, 520)), positive((520, 520), seed=1)
     assert error_of(cf.fuse(linear).with_config(config), arch, x, w) < F32_ACCURACY / 2
 
@@ -62,7 +66,7 @@ def gated(x, w):
 
 
 def grouped(x, w):
-    return cf.grouped_mm(x, w.mT, offs=np.array([5, x.shape[0]], np.int32))
+    return cf.grouped_mm(x, w.mT, offs=(5 + cf.arange(2) * (x.shape[0] - 5)).to(cf.int32))
 
 
 # The function, and the shapes of its operands without K.

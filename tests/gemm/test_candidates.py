@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import cutlass_fuse as cf
 from cutlass_fuse.dtypes import DType
 from cutlass_fuse.errors import FusionError
 from cutlass_fuse.gemm.candidates import accepts, can_pair, candidates, check, default_config
@@ -204,3 +205,10 @@ def test_forced_splits(m):
 def test_no_parallel_slice_is_empty(k_tiles, asked, real):
     config = replace(configs.PARALLEL_SPLIT, split_k=asked)
     assert slices(described(8, 8, 64 * k_tiles), config) == real
+
+
+def test_a_forced_serial_split_takes_a_tile_whose_slices_all_fit():
+    function = cf.fuse(lambda x, w: x @ w.T, split_k=4, mode=cf.GemmUniversalMode.Gemm)
+    specs = cf.TensorSpec((256, 4096), "bf16"), cf.TensorSpec((4096, 4096), "bf16")
+    plan = function.plan(*specs, arch="sm_90a")
+    assert str(plan.gemms[0].config) == "128x256-cooperative-c2x1-serial4" and not plan.notes

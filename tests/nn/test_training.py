@@ -99,7 +99,8 @@ def test_random_programs_as_kernels(device, seed):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_the_forward_pass_uses_what_it_saves(seed):
-    """Cut off at its saved values, the forward pass gives the same loss again, bit for bit."""
+    """Cut off at its saved values, the forward pass gives the same loss again. Only f32's
+    last bits may differ: a saved operand has another layout, so BLAS may sum in another order."""
     program = TrainedProgram(seed)
     with torch.autocast("cpu", torch.bfloat16, enabled=program.autocast):
         bound = cf.fuse(program.function()).bind(tuple(program.args), {})
@@ -113,7 +114,8 @@ def test_the_forward_pass_uses_what_it_saves(seed):
     for value in forward.outputs[1:]:
         cloner.copies[value] = cloner.builder.input(value.dtype, value.shape)
     cloner.builder.fusion.outputs = cloner.clone_all(forward.outputs[:1])
-    assert evaluate(cloner.builder.fusion, operands + saved) == [loss], str(program)
+    (again,) = evaluate(cloner.builder.fusion, operands + saved)
+    assert float(again) == pytest.approx(float(loss), rel=2**-21, abs=0), str(program)
 
 
 def test_a_classifier_converges_as_far_as_in_eager():

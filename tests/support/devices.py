@@ -84,6 +84,7 @@ class Gpu(Emulated):
 
         def recording(executable, values, stream, run=Executable.run):
             if not executable.device.emulated:
+                assert executable.device.target is target, "it was planned for other SMs"
                 self._note(executable.plan.kernels)
             run(executable, values, stream)
 

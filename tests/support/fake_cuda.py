@@ -16,6 +16,7 @@ import numpy as np
 from cutlass_fuse.dtypes import as_dtype
 from cutlass_fuse.runtime import driver, forget_plans, library
 from cutlass_fuse.runtime.emulation import poisoned_bytes
+from support import stand_in_library
 from support.stand_in import StandIn
 from support.stand_in_streams import Stream
 
@@ -62,6 +63,7 @@ def fake_gpus(archs=("sm_90a",), **options):
         driver.gpu.cache_clear()
         forget_plans()
 
+    stand_in_library.load()  # It skips the test beside a real GPU, which must not be forgotten.
     forget()
     try:
         with StandIn(archs, **options) as cuda, mock.patch.dict(library._LIBRARIES):

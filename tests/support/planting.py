@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+from cutlass_fuse.gemm.config import TileConfig
 from cutlass_fuse.planner import GemmKernel
 
 # Each runs at the start of `visitor_store`.
@@ -16,11 +17,12 @@ DEFECTS = {
 @contextmanager
 def planted(configs):
     """`configs` has a config, or its short form, for each of some `DEFECTS`."""
+    configs = {name: TileConfig.parse(str(each)) for name, each in configs.items()}
     sound = GemmKernel.visitor.fget
 
     def visitor(kernel):
         found = sound(kernel)
-        lines = [DEFECTS[name] for name, each in configs.items() if str(each) == str(kernel.config)]
+        lines = [DEFECTS[name] for name, each in configs.items() if each == kernel.config]
         if not lines:
             return found
         head, store, tail = found.source.partition(" visitor_store(")

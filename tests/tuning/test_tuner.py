@@ -1,5 +1,6 @@
 import os
 import threading
+from contextlib import ExitStack
 from dataclasses import replace
 
 import ml_dtypes
@@ -13,8 +14,8 @@ from cutlass_fuse.planner import GemmKernel
 from cutlass_fuse.runtime import Executable, driver
 from cutlass_fuse.runtime.device import DeviceFault
 from cutlass_fuse.tuning import samples
-from cutlass_fuse.tuning.checker import disagreement
 from cutlass_fuse.tuning.data import random_patterns
+from cutlass_fuse.tuning.tuner import Tuner
 from support.configs import COOPERATIVE, PINGPONG
 from support.fake_cuda import fake_torch
 from support.planting import planted
@@ -64,7 +65,7 @@ def test_the_winner_serves_later_calls_and_tuning_writes_to_no_tensor_of_the_use
 
 def test_rounds_interleave_and_buffers_rotate_past_l2(gpu):
     residual.tune(X, W, R)
-    order = [graph[0].record.cluster for graph in gpu.replayed]
+    order = [graph[0].record.cluster for graph in gpu.replayed[2:]]
     rounds = {tuple(order[at + 1 : at + 3]) for at in range(0, len(order), 3)}
     assert len(rounds) == 2 and all(len(set(each)) == 2 for each in rounds)
     buffer_sets = {tuple(run.parameters) for run in gpu.replayed[0]}
@@ -136,7 +137,7 @@ def test_ctrl_c_keeps_the_rounds_that_were_finished(gpu, monkeypatch):
     device = cf.runtime.current_device()
 
     def replay(graph, stream, real=device.replay):
-        if len(gpu.replayed) == 3 * (16 + 5):
+        if len(gpu.replayed) == 2 + 3 * (16 + 5):
             raise KeyboardInterrupt
         real(graph, stream)
 
@@ -175,17 +176,6 @@ def test_random_indices_and_offsets_are_valid():
     assert set(patterns[3]) == set(range(24))
 
 
-@pytest.mark.parametrize("wrong", [np.s_[-1], np.s_[:, 3], np.s_[8:10, 8:10], np.s_[::3, ::5]])
-def test_rounding_and_a_few_flips_agree_and_a_wrong_part_does_not(wrong):
-    exact = np.random.default_rng(0).standard_normal((600, 400)) + 4
-    exact[0, :2] = np.nan, np.inf
-    expected, nudged = (array.astype(ml_dtypes.bfloat16) for array in (exact, exact * 1.002))
-    nudged[5::25, 5::20] = 0
-    assert disagreement(nudged, expected, R.dtype) is None
-    nudged[wrong] = 0
-    assert "are wrong" in disagreement(nudged, expected, R.dtype)
-
-
 TALL = [cf.TensorSpec((1100, 64), "bf16"), W]
 
 
@@ -202,6 +192,28 @@ def test_at_full_size_the_first_candidate_is_not_the_truth(tmp_path, slow_numpy)
     assert statuses(tuning) == {PINGPONG: "wrong", COOPERATIVE: "ok"}
     assert "against NumPy" in tuning.trials[0].detail
     assert read < 1100 * 136 * 2 / 4
+
+
+def test_a_fault_that_shows_only_in_a_graph_names_its_config(gpu, monkeypatch):
+    def replay(graph, stream, real=gpu.cuda.cuGraphLaunch):
+        real(graph, stream)
+        if gpu.replayed[-1][0].record.cluster == (1, 1, 1):
+            gpu.cuda.sticky = "ILLEGAL_ADDRESS"
+
+    monkeypatch.setattr(gpu.cuda, "cuGraphLaunch", replay)
+    with pytest.raises(DeviceFault, match=f"running {PINGPONG}:"):
+        residual.tune(X, W, R)
+
+
+def test_an_excluded_config_serves_no_gemm_of_the_function(tmp_path):
+    mlp = cf.fuse(lambda x, up, down: cf.relu(x @ up.T) @ down.T)
+    problem = mlp.problem(X, W, cf.TensorSpec((200, 136), "bf16"))
+    with racing_gpu(tmp_path), ExitStack() as stack:
+        tuner = Tuner(stack, problem, driver.gpu(0))
+        untuned = tuner.tuning.configs[1]
+        with planted({"fault": untuned}):
+            tuning = tuner.run(1, excluded=[untuned])
+    assert len(tuning.configs) == 2 and untuned not in tuning.configs
 
 
 def test_a_total_is_checked_by_its_terms(tmp_path, slow_numpy):
