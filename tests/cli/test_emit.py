@@ -13,6 +13,7 @@ from cutlass_fuse.cli.workloads import make_workload
 from cutlass_fuse.compiler import toolchain
 from cutlass_fuse.gemm.target import target_for
 from cutlass_fuse.runtime import EmulatedDevice
+from cutlass_fuse.tuning.checker import Checker
 from cutlass_fuse.tuning.scratch import Scratch
 from support import driver_types
 from support.configs import AMPERE, COOPERATIVE, PINGPONG, SERIAL_SPLIT
@@ -111,8 +112,12 @@ def test_nvcc_build_gives_the_bits_of_the_spliced_kernel(
     assert len(plan.kernels) > len(plan.gemms)
     with ExitStack() as stack:
         scratch = Scratch(stack, problem, plan.outputs, device)
-        scratch.expect_evaluator()
         spliced = scratch.load(plan)
-        assert scratch.fault(spliced) is None
-        built = scratch.run_poisoned(SimpleNamespace(run=run))
-        assert [a.tobytes() for a in built] == [a.tobytes() for a in scratch.run_poisoned(spliced)]
+        assert Checker(scratch).fault(spliced) is None
+
+        def results(executable):
+            scratch.run_poisoned(executable, 0xFF)
+            places = [(scratch.output_address(n), spec) for n, spec in enumerate(plan.outputs)]
+            return [device.read(address, spec.nbytes).tobytes() for address, spec in places]
+
+        assert results(SimpleNamespace(run=run)) == results(spliced)
