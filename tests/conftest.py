@@ -42,6 +42,16 @@ def pytest_configure(config):
             config.pluginmanager.register(Results(results))
 
 
+def reason_for(report):
+    if report.when == "???":  # xdist's report of a worker that has ended
+        return "its process died, or hung and was ended"
+    if isinstance(report.longrepr, tuple):  # a skip
+        return report.longrepr[2]
+    if crash := getattr(report.longrepr, "reprcrash", None):
+        return crash.message
+    return report.longreprtext.rpartition("\n")[2] if report.failed else ""
+
+
 class Results:
     """Writes each test's outcome at once, so that a run that is killed loses none."""
 
@@ -50,14 +60,11 @@ class Results:
 
     def pytest_runtest_logreport(self, report):
         if report.when == "call" or not report.passed:
-            crash = getattr(report.longrepr, "reprcrash", None)
-            is_skip = isinstance(report.longrepr, tuple)
-            reason = report.longrepr[2] if is_skip else report.longreprtext[-200:]
             record = {
                 "test": report.nodeid,
                 "outcome": report.outcome,
                 "seconds": round(report.duration, 2),
-                "reason": crash.message if crash else reason,
+                "reason": reason_for(report),
                 "details": report.longreprtext[-4000:] if report.failed else "",
                 "properties": dict(report.user_properties),
             }
