@@ -166,27 +166,32 @@ class Profiler:
         result.kernels = [_figures(kernel) for kernel in untuned.kernels]
 
         small = self._small_check(result, workload, len(untuned.gemms), stack)
-        tuner = None
-        if self.device is not None:
-            tuner = Tuner(stack, search.problem, self.device, progress=self.progress)
-            result.check = f"{tuner.check}; {result.check}"
-        tuning = self._rank(search, small) if tuner is None else tuner.tuning
-        try:
-            if tuner is not None:
-                tuner.run(self.budget / 2, self.top, self._pinned(search), self.excluded, small)
-        except DeviceFault:
-            for trial in tuning.trials:
-                if trial.status == "ok" and trial.timing is None:
-                    trial.status = "not tried"
-            raise
-        finally:
+        if self.device is None:
+            tuner, tuning = None, self._rank(search, small)
             result.candidates = [_candidate(trial) for trial in tuning.trials]
+        else:
+            tuner = Tuner(stack, search.problem, self.device, progress=self.progress)
+            tuning = self._tune(result, tuner, small)
         result.error = no_winner(tuning.trials)
         if result.error is None:
             result.configs = [str(config) for config in tuning.configs]
             result.estimated_us = tuning.plan.estimated_seconds * 1e6
             if tuner is not None:
                 self._final(result, workload, tuner, stack)
+
+    def _tune(self, result: Result, tuner: Tuner, small: Sequence[Sibling]) -> Tuning:
+        """Records the candidates even after a fault, since they say which one it was."""
+        result.check = f"{tuner.check}; {result.check}"
+        pinned, trials = self._pinned(tuner.search), tuner.tuning.trials
+        try:
+            return tuner.run(self.budget / 2, self.top, pinned, self.excluded, small)
+        except DeviceFault:
+            for trial in trials:
+                if trial.status == "ok" and trial.timing is None:
+                    trial.status = "not tried"
+            raise
+        finally:
+            result.candidates = [_candidate(trial) for trial in trials]
 
     def _small_check(
         self, result: Result, workload: Workload, gemms: int, stack: ExitStack

@@ -6,14 +6,18 @@ from cutlass_fuse.ir.nodes import Val
 from cutlass_fuse.runtime.executable import Executable
 from cutlass_fuse.tuning import comparing, samples
 from cutlass_fuse.tuning.data import Array, offsets_of, span
-from cutlass_fuse.tuning.expectation import Expectation, relative_tolerance
+from cutlass_fuse.tuning.expectation import (
+    ELEMENTS_TO_A_FLIP,
+    Expectation,
+    finite_sizes,
+    relative_tolerance,
+)
 from cutlass_fuse.tuning.scratch import Scratch, span_bytes
 
 _POISONS = (0xFF, 0x7E)  # NaN and something huge in every float type; no int is both
 _TYPICAL_ELEMENTS = 2**16
 # Candidates differ in the order of their sums. That rightly flips the odd comparison or argmin, and
 # the rounding of a bf16 value on the way.
-_ELEMENTS_TO_A_FLIP = 200
 _MOST_FLIPS = 256
 _LEAST_TOLERANCE = 2**-7
 
@@ -56,15 +60,13 @@ class _Output:
             return
         self._device.copy(self._standard, self._address, span_bytes(self._spec), self._stream)
         if self.expected is None:
-            usual, spread = (
-                self._read(self._first_run, min(span(self._spec), _TYPICAL_ELEMENTS)),
-                0.0,
-            )
+            usual = self._read(self._first_run, min(span(self._spec), _TYPICAL_ELEMENTS))
+            spread = 0.0
         else:
             usual, spread = self.expected.values, self.expected.most_spread
         relative = max(relative_tolerance(self._spec.dtype), _LEAST_TOLERANCE)
-        sizes = np.nan_to_num(np.abs(usual.astype(np.float32)), posinf=0)
-        self._tolerance = relative, relative * float(sizes.mean(dtype=np.float64)) + 2 * spread
+        typical = float(finite_sizes(usual).mean(dtype=np.float64))
+        self._tolerance = relative, relative * typical + 2 * spread
 
     def fault(self) -> str | None:
         device, stream, dtype, size = self._device, self._stream, self._spec.dtype, span(self._spec)
@@ -84,7 +86,7 @@ class _Output:
             actual = self._read(self._sample, expected.values.size).reshape(expected.values.shape)
             if fault := expected.disagreement(actual):
                 return f"against NumPy, {fault}"
-        if apart > min(self.size // _ELEMENTS_TO_A_FLIP, _MOST_FLIPS):
+        if apart > min(self.size // ELEMENTS_TO_A_FLIP, _MOST_FLIPS):
             return f"{apart} of {self.size} elements differ from the first right candidate's"
         return None
 

@@ -18,7 +18,7 @@ from cutlass_fuse.ir.sampling import Sample, Source
 # Two steps of each type. f32 is held to half a step of f16.
 _RELATIVE = {DType.e5m2: 2**-1, DType.e4m3: 2**-2, DType.bf16: 2**-6, DType.f16: 2**-9}
 _FINEST = 2**-11
-_ELEMENTS_TO_A_FLIP = 200  # Rounding rightly flips the odd comparison or argmin.
+ELEMENTS_TO_A_FLIP = 200  # Rounding rightly flips the odd comparison or argmin.
 _SHORTEST_LINE = 8
 # The errors are all up, all down, and then twice at random and in the opposite directions.
 _DRAWS = [(seed, sign) for seed in (None, 1, 2) for sign in (1, -1)]
@@ -26,6 +26,11 @@ _DRAWS = [(seed, sign) for seed in (None, 1, 2) for sign in (1, -1)]
 
 def relative_tolerance(dtype: DType) -> float:
     return _RELATIVE.get(dtype, _FINEST) if dtype.kind == "float" else 0
+
+
+def finite_sizes(values: Array) -> Array:
+    """Absolute values in f32, with 0 for NaN and the infinities."""
+    return np.asarray(np.nan_to_num(np.abs(values.astype(np.float32)), posinf=0))
 
 
 def _product_error(expr: nodes.MatmulOp) -> float:
@@ -41,7 +46,7 @@ def _product_error(expr: nodes.MatmulOp) -> float:
 
 
 def _allowed_error(expr: nodes.Expr, operands: list[Array], result: Array) -> Array | None:
-    sizes = np.nan_to_num(np.abs(result), posinf=0)
+    sizes = finite_sizes(result)
     match expr:
         case nodes.MatmulOp():
             return np.asarray(_product_error(expr) * (sizes + sizes.mean()))
@@ -63,7 +68,7 @@ def _disturb(
 ) -> Array:
     if expr.output.dtype.kind != "float" or not result.size:
         return result
-    if (error := _allowed_error(expr, operands, result.astype(np.float32))) is None:
+    if (error := _allowed_error(expr, operands, result)) is None:
         return result
     signs = (
         sign
@@ -76,7 +81,7 @@ def _disturb(
 def _are_flips(wrong: NDArray[np.bool_]) -> bool:
     """Few and scattered. Four neighbours are a wrong tile, and half a line is a wrong line."""
     count = np.count_nonzero(wrong)
-    if not 0 < count <= wrong.size // _ELEMENTS_TO_A_FLIP:
+    if not 0 < count <= wrong.size // ELEMENTS_TO_A_FLIP:
         return not count
     wrong = wrong.squeeze()
     if wrong.ndim < 2:
@@ -101,7 +106,7 @@ class Expectation:
         self.values = self._evaluate()
         self.most_spread = 0.0  # the largest finite one, once it has been needed
 
-        sizes = np.nan_to_num(np.abs(self.values.astype(np.float32)), posinf=0)
+        sizes = finite_sizes(self.values)
         # Near zero, a result is as uncertain as its neighbours. Large ones, such as a mask's -1e9,
         # must not count among those.
         small = np.quantile(sizes[sizes > 0], 0.25) if sizes.any() else 0
